@@ -1,0 +1,62 @@
+/* What users type after -o, and the names of view folders. Parsing only: no file is looked at. */
+#pragma once
+
+#include "reshard/recipe/read.h"
+
+enum { MAX_RANKS = 4096, MAX_STAGES = 256, NAME_SIZE = 32, VIEW_NAME_SIZE = 2048 };
+
+typedef enum { QUANT_NONE, QUANT_INT8, QUANT_ROW8, QUANT_ROW4 } Quant;
+
+/* How a checkpoint is presented. Zero, NULL or "" means as in the source. A plain value. */
+typedef struct {
+    int mp, pp, vpp, ep, dp;
+    int stages[MAX_STAGES + 1]; /* the first layer of each stage, then the count of layers */
+    int stage_bounds;           /* how many of those were given */
+    const DType *dtype;
+    Quant quant;
+    int bits, groups;    /* always set under QUANT_INT8 */
+    bool extra_grouping; /* likewise */
+    bool drop_optimizer; /* also set by quant= and as= */
+    char as[NAME_SIZE];
+    char dialect[NAME_SIZE];
+} View;
+
+typedef enum { REPLICAS_CHECK, REPLICAS_FIRST, REPLICAS_MEAN } Replicas;
+
+/* What the source's files do not say. Zero or NULL means not given. */
+typedef struct {
+    const char *family;
+    const char *rules; /* absolute */
+    const char *qkv;   /* "blocks" or "interleaved" */
+    int64_t heads, kv_heads;
+    int64_t vocab, vocab_multiple;
+    bool replicate_unknown;
+    Replicas replicas;
+} SourceOptions;
+
+typedef enum { IO_DIRECT, IO_CACHED } IoMode;
+
+typedef struct {
+    View view;
+    bool has_view; /* whether any view option was given */
+    SourceOptions source;
+    RuntimeOptions runtime;
+    bool no_crc;
+    IoMode io;
+    const char *save; /* absolute, or NULL */
+    Strings mount;    /* ordinary mount options, as typed */
+} Options;
+
+/* Adds a comma-separated list to `options`, which starts zeroed. A backslash escapes a comma. Relative paths
+ * are made absolute. Refuses an unknown option, naming the nearest known one. */
+void options_parse(Arena *arena, Options *options, const char *list);
+
+/* Call once after the last list: fills in defaults, and refuses options that contradict each other. */
+void options_finish(Options *options);
+
+/* Parses a folder name such as "mp4-pp2-bf16". Fails with ENOENT if it does not have that form at all, and
+ * with EINVAL if it has but is wrong. */
+bool view_parse(const char *name, View *view, Error *error);
+
+/* The one spelling of a view: equal views get equal names. "source" for a view that changes nothing. */
+void view_name(const View *view, char name[VIEW_NAME_SIZE]);

@@ -1,0 +1,23 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# A folder with a CMakeLists.txt builds its own tests. In the others each test_*.c is one cmocka program,
+# linked with the folder's remaining C files.
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.c)
+list(TRANSFORM folders REPLACE "/.*" "")
+list(REMOVE_DUPLICATES folders)
+foreach(folder ${folders})
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+    continue()
+  endif()
+  file(GLOB helpers CONFIGURE_DEPENDS ${folder}/*.c)
+  set(programs ${helpers})
+  list(FILTER programs INCLUDE REGEX "/test_[^/]*$")
+  list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
+  foreach(program ${programs})
+    get_filename_component(name ${program} NAME_WE)
+    add_executable(${folder}_${name} ${program} ${helpers})
+    target_link_libraries(${folder}_${name} PRIVATE reshard PkgConfig::CMOCKA)
+    add_test(NAME ${folder}_${name} COMMAND ${folder}_${name})
+  endforeach()
+endforeach()
