@@ -45,6 +45,7 @@ typedef struct {
     IoMode io;
     const char *save; /* absolute, or NULL */
     Strings mount;    /* ordinary mount options, as typed */
+    uint64_t given;   /* for options_given() */
 } Options;
 
 /* Adds a comma-separated list to `options`, which starts zeroed. A backslash escapes a comma. Relative paths
@@ -53,6 +54,9 @@ void options_parse(Arena *arena, Options *options, const char *list);
 
 /* Call once after the last list: fills in defaults, and refuses options that contradict each other. */
 void options_finish(Options *options);
+
+/* Whether the option with this key, one of ckptfs's own, was typed. */
+bool options_given(const Options *options, const char *key);
 
 /* Parses a folder name such as "mp4-pp2-bf16". Fails with ENOENT if it does not have that form at all, and
  * with EINVAL if it has but is wrong. */
