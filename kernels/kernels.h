@@ -86,7 +86,7 @@ bool kernel_cast(KernelDevice *device, void *out, KernelFloat to, const KernelIn
 
 typedef enum { KERNEL_SUM, KERNEL_MEAN } KernelReduction;
 
-/* Adds `count` (1 to 65536) inputs of equal length in fp32, first to last, divides by `count` for a mean, and
+/* Adds `count` (1 to 4096) inputs of equal length in fp32, first to last, divides by `count` for a mean, and
  * rounds once to `type`. */
 bool kernel_reduce(KernelDevice *device, void *out, const KernelInput *inputs, size_t count, KernelFloat type,
                    KernelReduction reduction);
