@@ -3,6 +3,9 @@
  *
  * Objects are shared, and may form cycles. Scalars are immutable. A parsed graph is immutable too, since
  * many threads plan from it: edit an object_clone(). Every query accepts NULL, and finds nothing in it.
+ *
+ * Only containers and instances are allocated at full size: look at an object's kind before its fields, and
+ * never copy one by assignment.
  */
 #pragma once
 
@@ -20,6 +23,7 @@ typedef enum {
     OBJECT_BYTES,
     OBJECT_BYTEARRAY,
     OBJECT_GLOBAL,
+    OBJECT_EXTENSION, /* a global that copyreg knows by the number in `integer` */
     OBJECT_TUPLE,
     OBJECT_LIST,
     OBJECT_SET,
@@ -66,16 +70,19 @@ struct Object {
         struct { /* STORAGE; never changed, so clones share it */
             const DType *dtype;
             const Recipe *data;
+            bool untyped; /* pickled as bytes, which each tensor gives a type of its own */
         };
         Tensor *tensor;
         struct {                    /* containers and INSTANCE */
             Objects items;          /* sequences and sets; what was appended to an instance */
             VECTOR(Member) members; /* DICT; what was set in an instance. Change it through object_put() */
-            Map index;              /* of members, by key */
+            Map index;              /* of members, by key, once there are more than a few */
             Object *callable;
             Object *arguments; /* a TUPLE */
             Object *keywords;  /* for NEWOBJ_EX, or NULL */
             Object *state;     /* BUILD's argument, or NULL */
+            Object *setter;    /* if not NULL, setter(instance, state) stands for BUILD */
+            bool is_mapping;   /* members have been put in it */
             bool is_new;       /* cls.__new__(cls, *arguments) rather than callable(*arguments) */
         };
     };
@@ -88,8 +95,11 @@ Object *object_bool(Arena *arena, bool value);
 Object *object_int(Arena *arena, int64_t value);
 Object *object_float(Arena *arena, double value);
 Object *object_string(Arena *arena, const char *text);
+Object *object_bytes(Arena *arena, ObjectKind kind, const void *bytes,
+                     size_t size); /* any kind with `bytes` */
 Object *object_global(Arena *arena, const char *module, const char *name);
 Object *object_container(Arena *arena, ObjectKind kind); /* an empty TUPLE, LIST, SET or DICT */
+Object *object_call(Arena *arena, Object *callable, Object *arguments); /* an INSTANCE */
 Object *object_ordered_dict(Arena *arena);
 Object *object_namespace(Arena *arena);                /* argparse.Namespace() */
 Object *object_size(Arena *arena, const Shape *shape); /* torch.Size */
@@ -99,8 +109,13 @@ Object *object_storage(Arena *arena, const DType *dtype, const Recipe *data);
 Object *object_tensor(Arena *arena, Object *storage, const Shape *shape);
 
 /* A deep copy with the same sharing and cycles. `copies` maps each original to its copy, by address. It may
- * be NULL; an entry made beforehand substitutes that object. Depth is no danger. */
+ * be NULL; an entry made beforehand substitutes that object. Scalars and storages are shared with the
+ * original, and get no entry. Depth is no danger. */
 Object *object_clone(Arena *arena, const Object *original, Map *copies);
+
+/* A clone that shares only storages, so that a parser can free what it built on the way. Returns NULL if the
+ * graph nests deeper than MAX_NESTING. */
+Object *object_detach(Arena *arena, const Object *original);
 
 /* ---- Asking ---- */
 
@@ -113,11 +128,16 @@ bool object_integer(const Object *object, int64_t *value);
 /* Whether it is a torch.Size, or a tuple or list of sizes; if so, stores it. */
 bool object_shape(const Object *object, Shape *shape);
 
+bool object_has_bytes(const Object *object);    /* whether `bytes` and `size` are there */
+bool object_is_container(const Object *object); /* whether `items` and `members` are; an instance counts */
+bool object_is_sequence(const Object *object);  /* a TUPLE or a LIST */
+bool object_is_global(const Object *object, const char *module, const char *name);
 bool object_is_none(const Object *object);    /* NULL counts */
 bool object_is_mapping(const Object *object); /* a DICT, an OrderedDict, or an instance with members */
 bool object_is_instance(const Object *object, const char *class_name); /* in any module */
 
-/* Scalars by value (1 equals 1.0), containers and instances member by member, tensors by type and shape. */
+/* Scalars by value (1 equals 1.0), containers and instances member by member, tensors by type and shape.
+ * A NaN equals a NaN, and a tuple equals a list. The order of a mapping's members does not count. */
 bool object_equal(const Object *a, const Object *b);
 
 /* The tensor that `object` is, or wraps as a Parameter or subclass; else NULL. */
@@ -131,6 +151,9 @@ Object *object_get(const Object *object, const char *key);
 
 /* A mapping's member with this integer key, or a sequence's item. */
 Object *object_at(const Object *object, int64_t key);
+
+/* A mapping's member with this key. Strings, whole numbers and None match by value, other keys by address. */
+Object *object_find(const Object *mapping, const Object *key);
 
 /* Follows "args.hidden_size" or "param_groups.0.lr" down. */
 Object *object_path(const Object *object, const char *path);
@@ -147,7 +170,7 @@ void object_put(Arena *arena, Object *mapping, Object *key, Object *value);
 
 /* The same for a string key; on an instance that is not a mapping, sets the attribute. */
 void object_set(Arena *arena, Object *object, const char *key, Object *value);
-void object_remove(Arena *arena, Object *object, const char *key);
+void object_remove(Arena *arena, Object *object, const char *key); /* in linear time */
 void object_clear(Object *mapping); /* removes the members, and keeps the type and attributes */
 void object_append(Arena *arena, Object *sequence, Object *item);
 
