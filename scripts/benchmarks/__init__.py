@@ -1,0 +1,1 @@
+"""The benchmarks behind scripts/bench. They borrow the tests' models and mounts."""
