@@ -1,15 +1,63 @@
+# Builds alone (cmake -S kernels) or as a subdirectory, and gives the static library `kernels`.
 cmake_minimum_required(VERSION 3.18)
-project(kernels C)
+project(kernels LANGUAGES C)
 
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
 find_package(Threads REQUIRED)
-add_library(kernels STATIC kernels.c cursor.c device.c pool.c race.c tile.c cpu/cpu.c cpu/loops.c cpu/scalar.c cuda/absent.c)
+get_filename_component(root .. ABSOLUTE)
+
+find_program(CKPTFS_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(CKPTFS_NVCC)
+  set(has_nvcc ON)
+endif()
+option(CKPTFS_CUDA "Build the CUDA back end" ${has_nvcc})
+set(CKPTFS_CUDA_ARCHITECTURES "75;80;86;89;90" CACHE STRING "GPUs to compile for; the last also gets PTX")
+
+# Everything but the GPU, so that the tests can pair it with an emulated one.
+add_library(kernels_core OBJECT
+  kernels.c cursor.c device.c pool.c race.c tile.c cpu/cpu.c cpu/loops.c cpu/scalar.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(kernels PRIVATE cpu/avx2.c)
+  target_sources(kernels_core PRIVATE cpu/avx2.c)
   set_source_files_properties(cpu/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_sources(kernels PRIVATE cpu/neon.c)
+  target_sources(kernels_core PRIVATE cpu/neon.c)
 endif()
-target_include_directories(kernels PUBLIC ..)
-target_compile_definitions(kernels PRIVATE _GNU_SOURCE)
-target_compile_options(kernels PRIVATE -ffp-contract=off)
-target_link_libraries(kernels PUBLIC Threads::Threads)
+target_include_directories(kernels_core PUBLIC ${root})
+target_compile_definitions(kernels_core PUBLIC _GNU_SOURCE)
+target_compile_options(kernels_core PRIVATE -ffp-contract=off -UNDEBUG)
+target_link_libraries(kernels_core PUBLIC Threads::Threads)
+
+add_library(kernels STATIC)
+target_link_libraries(kernels PUBLIC kernels_core)
+
+if(NOT CKPTFS_CUDA)
+  target_sources(kernels PRIVATE cuda/absent.c)
+  return()
+endif()
+if(NOT CKPTFS_NVCC)
+  message(FATAL_ERROR "CKPTFS_CUDA is on but nvcc was not found; set CKPTFS_NVCC or turn it off")
+endif()
+get_filename_component(CUDAToolkit_ROOT ${CKPTFS_NVCC}/../.. ABSOLUTE)
+find_package(CUDAToolkit REQUIRED)
+
+# nvcc runs as a plain command: CMake's CUDA language would link every user with the C++ runtime.
+set(nvcc_options -O2 -lineinfo --fmad=false --prec-div=true --ftz=false -std=c++17 -I${root}
+  -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics)
+foreach(architecture IN LISTS CKPTFS_CUDA_ARCHITECTURES)
+  list(APPEND nvcc_options -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+list(GET CKPTFS_CUDA_ARCHITECTURES -1 newest)
+list(APPEND nvcc_options -gencode=arch=compute_${newest},code=compute_${newest})
+if(CKPTFS_WERROR)
+  list(APPEND nvcc_options -Werror=all-warnings)
+endif()
+add_custom_command(OUTPUT grid.o
+  COMMAND ${CKPTFS_NVCC} ${nvcc_options} -c ${CMAKE_CURRENT_SOURCE_DIR}/cuda/grid.cu -o grid.o
+  DEPENDS cuda/grid.cu cuda/grid.h element.h job.h kernels.h
+  VERBATIM)
+
+target_sources(kernels PRIVATE cuda/chunk.c cuda/driver.c cuda/gpu.c ${CMAKE_CURRENT_BINARY_DIR}/grid.o)
+target_link_libraries(kernels PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -201,11 +201,8 @@ static Gpu *borrow_gpu(KernelDevice *device, const Race *race, const char **reas
 {
     Gpu *gpu = NULL;
     pthread_mutex_lock(&device->lock);
-    if (device->mode == MODE_AUTO && !device->driver_seen) {
-        device->driver_seen = gpu_has_driver();
-        if (!device->driver_seen)
-            *reason = "no CUDA driver is installed";
-    }
+    if (device->mode == MODE_AUTO && !device->driver_seen)
+        device->driver_seen = gpu_has_driver(reason);
     if (device->mode == MODE_CUDA || (device->mode == MODE_AUTO && race_wants_gpu(race))) {
         if (!device->gpu)
             device->gpu = gpu_open(device->ordinal, reason);

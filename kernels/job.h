@@ -55,6 +55,11 @@ static inline size_t job_input_bytes(const Job *job)
     return job->inputs->length * job->input_count;
 }
 
+static inline uint8_t *job_output_at(const Job *job, size_t element)
+{
+    return (uint8_t *)job->out + element * job->formula.out_bits / 8;
+}
+
 /* Raises an absmax to the given magnitude bits. Atomic, since pieces of a job may share a group. */
 static inline void absmax_raise(void *absmax, uint32_t magnitude)
 {

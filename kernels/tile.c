@@ -81,7 +81,7 @@ void tile_scatter(const Tile *tile, const Job *job, const uint8_t *buffer)
 {
     size_t run = tile->size[AXIS_ROW] * tile->size[AXIS_BYTE];
     size_t stride = job->matrix.rows * job->matrix.item_size;
-    uint8_t *out = (uint8_t *)job->out + tile_output_offset(tile, job);
+    uint8_t *out = job_output_at(job, tile_output_offset(tile, job));
     if (run == stride) {
         memcpy(out, buffer, tile_bytes(tile));
         return;

@@ -54,16 +54,11 @@ static const uint8_t *reader_next(Reader *reader, size_t *count)
     return span;
 }
 
-static uint8_t *output_at(const Job *job, size_t element)
-{
-    return (uint8_t *)job->out + element * job->formula.out_bits / 8;
-}
-
 static void map_span(const Work *work, size_t element, size_t group, const uint8_t *in, size_t count)
 {
     const Job *job = work->job;
     const Formula *formula = &job->formula;
-    uint8_t *out = output_at(job, element);
+    uint8_t *out = job_output_at(job, element);
     if (formula->operation == OP_CAST) {
         work->loops->cast(out, formula->to, in, formula->from, count);
     } else if (formula->operation == OP_ABSMAX) {
@@ -113,7 +108,7 @@ static void reduce_block(const Work *work, size_t begin, size_t size)
             done += count;
         }
     }
-    work->loops->divide(output_at(job, begin), job->formula.to, sums, job->formula.divisor, size);
+    work->loops->divide(job_output_at(job, begin), job->formula.to, sums, job->formula.divisor, size);
 }
 
 static void run_elements(void *context, size_t piece)
@@ -123,7 +118,7 @@ static void run_elements(void *context, size_t piece)
     size_t end = size_min(begin + PIECE_ELEMENTS, job_elements(work->job));
     if (work->job->formula.operation == OP_GATHER) {
         Cursor cursor = cursor_at(work->job->inputs, begin);
-        cursor_copy(&cursor, output_at(work->job, begin), end - begin);
+        cursor_copy(&cursor, job_output_at(work->job, begin), end - begin);
     } else if (work->job->formula.operation == OP_REDUCE) {
         for (; begin < end; begin += SUM_ELEMENTS)
             reduce_block(work, begin, size_min(SUM_ELEMENTS, end - begin));
@@ -137,7 +132,7 @@ static void transpose_small_items(const Work *work, const Tile *tile)
     uint8_t buffer[TILE_BYTES];
     tile_gather(tile, work->job, buffer);
     KernelMatrix block = {tile->size[AXIS_ROW], tile->size[AXIS_COLUMN], tile->size[AXIS_BYTE]};
-    uint8_t *out = output_at(work->job, tile_output_offset(tile, work->job));
+    uint8_t *out = job_output_at(work->job, tile_output_offset(tile, work->job));
     size_t out_stride = work->job->matrix.rows * block.item_size;
     size_t in_stride = block.columns * block.item_size;
     for (size_t offset = 0; offset < tile_bytes(tile); offset += block.rows * in_stride)
@@ -150,7 +145,7 @@ static void transpose_large_items(const Job *job, const Tile *tile)
     size_t in_stride = matrix.columns * matrix.item_size;
     size_t out_stride = matrix.rows * matrix.item_size;
     Cursor cursor = cursor_at(job->inputs, tile_input_offset(tile, job));
-    uint8_t *out = output_at(job, tile_output_offset(tile, job));
+    uint8_t *out = job_output_at(job, tile_output_offset(tile, job));
     for (size_t i = 0; i < tile->size[AXIS_MATRIX]; i++) {
         for (size_t row = 0; row < tile->size[AXIS_ROW]; row++) {
             uint8_t *top = out + i * matrix.columns * out_stride + row * matrix.item_size;

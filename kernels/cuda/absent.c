@@ -4,8 +4,9 @@ static const char not_built[] = "this build has no CUDA back end";
 
 const bool gpu_is_built = false;
 
-bool gpu_has_driver(void)
+bool gpu_has_driver(const char **reason)
 {
+    *reason = not_built;
     return false;
 }
 

@@ -8,7 +8,7 @@ typedef struct Gpu Gpu;
 extern const bool gpu_is_built;
 
 /* Whether a driver is installed. Does not initialize CUDA, so a fork may follow. */
-bool gpu_has_driver(void);
+bool gpu_has_driver(const char **reason);
 
 /* Creates the context and takes all the memory that jobs will need. Returns NULL on failure. */
 Gpu *gpu_open(int ordinal, const char **reason);
