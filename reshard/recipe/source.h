@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "reshard/base/arena.h"
+#include "reshard/recipe/mapping.h"
 
 typedef struct Source Source;
 
@@ -17,3 +18,21 @@ const struct stat *source_stat(const Source *source); /* as it was when opened *
 
 /* Whether its path still leads to this very version. Thread-safe. */
 bool source_is_current(const Source *source);
+
+/* ---- For recipes; all are thread-safe ---- */
+
+Mapping *source_mapping(const Source *source); /* NULL for an empty file */
+
+/* Copies a range without touching the mapping, whose faults read far more than a parser wants. */
+bool source_read(Source *source, uint64_t offset, size_t size, void *out, Error *error);
+
+/* Asks storage for a range, and does not wait for it. */
+void source_prefetch(const Source *source, uint64_t offset, uint64_t size);
+
+/* Whether all that was read until now was this version: fails with ESTALE if the file has changed, and with
+ * EIO if a page could not be had. Deleting or replacing a file does not change it. */
+bool source_check(Source *source, Error *error);
+
+/* File times are coarse, so a write soon after the last one may not show in them. Returns whether every write
+ * from now on will, after waiting for that if it takes no longer than `patience_ms`. */
+bool source_settle(const Source *source, int patience_ms);

@@ -1,0 +1,116 @@
+/* The CRCs of a view's records, and the zip directory that needs them all. */
+#include <endian.h>
+#include <string.h>
+
+#include "reshard/recipe/crc.h"
+#include "reshard/recipe/once.h"
+
+typedef struct {
+    Recipe node;
+    const Recipe *data;
+    Once state;
+    uint32_t value;
+} Crc;
+
+/* Works out CRCs that the caller has claimed. */
+static bool compute(Reading *reading, Crc *const *claimed, size_t count)
+{
+    SCRATCH_SCOPE;
+    const Recipe **data = (const Recipe **)scratch_take(count * sizeof(Recipe *), reading->error);
+    uint32_t *values = data ? scratch_take(count * sizeof *values, reading->error) : NULL;
+    for (size_t i = 0; values && i < count; i++)
+        data[i] = claimed[i]->data;
+    bool ok = values && pass_compute_crcs(reading, data, count, values);
+    for (size_t i = 0; i < count; i++) {
+        claimed[i]->value = ok ? values[i] : 0;
+        once_finish(&claimed[i]->state, ok);
+    }
+    return ok;
+}
+
+static bool crc_read(Reading *reading, Range range, Output *out)
+{
+    Crc *crc = (Crc *)range.of;
+    if (once_claim(&crc->state) && !compute(reading, &crc, 1))
+        return false;
+    uint32_t stored = htole32(crc->value);
+    memcpy(output_reserve(out, range.size), (char *)&stored + range.offset, range.size);
+    return true;
+}
+
+static bool crc_inputs(Range range, Visit *visit, void *context)
+{
+    return visit(context, range_all(((const Crc *)range.of)->data), 1);
+}
+
+static const Kind crc_kind = {
+    .name = "crc",
+    .read = crc_read,
+    .inputs = crc_inputs,
+    .prefetch = prefetch_nothing,
+};
+
+const Recipe *recipe_crc(Arena *arena, const Recipe *data)
+{
+    Crc *crc = NEW_NODE(arena, Crc, &crc_kind, sizeof(uint32_t));
+    crc->data = node_adopt(&crc->node, data);
+    return &crc->node;
+}
+
+typedef struct {
+    Recipe node;
+    const Recipe *body;
+    Once state;
+    size_t count;
+    Crc *crcs[];
+} Directory;
+
+/* Leaves out the CRCs that another reader is at; reading the body waits for those. */
+static bool compute_all(Reading *reading, const Directory *directory)
+{
+    SCRATCH_SCOPE;
+    Crc **claimed = (Crc **)scratch_take(directory->count * sizeof(Crc *), reading->error);
+    if (!claimed)
+        return false;
+    size_t count = 0;
+    for (size_t i = 0; i < directory->count; i++)
+        if (once_try_claim(&directory->crcs[i]->state))
+            claimed[count++] = directory->crcs[i];
+    return compute(reading, claimed, count);
+}
+
+static bool directory_read(Reading *reading, Range range, Output *out)
+{
+    Directory *directory = (Directory *)range.of;
+    if (once_claim(&directory->state)) {
+        bool ok = compute_all(reading, directory);
+        once_finish(&directory->state, ok);
+        if (!ok)
+            return false;
+    }
+    return read_inputs(reading, range, out);
+}
+
+static bool directory_inputs(Range range, Visit *visit, void *context)
+{
+    range.of = ((const Directory *)range.of)->body;
+    return visit(context, range, 1);
+}
+
+static const Kind directory_kind = {
+    .name = "directory",
+    .verbatim = true,
+    .read = directory_read,
+    .inputs = directory_inputs,
+};
+
+const Recipe *recipe_directory(Arena *arena, const Recipe *body, const Recipe *const *crcs, size_t count)
+{
+    Directory *directory =
+        node_new(arena, sizeof(Directory) + size_product(count, sizeof(Crc *)), &directory_kind, body->size);
+    directory->body = node_adopt(&directory->node, body);
+    for (size_t i = 0; i < count; i++)
+        if (crcs[i]->kind == &crc_kind)
+            directory->crcs[directory->count++] = (Crc *)crcs[i];
+    return &directory->node;
+}

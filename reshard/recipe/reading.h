@@ -1,0 +1,61 @@
+/* One thread's read in progress, and the place its bytes go. Private to this folder. */
+#pragma once
+
+#include "kernels/kernels.h"
+#include "reshard/recipe/read.h"
+#include "reshard/recipe/scratch.h"
+
+enum {
+    STEP = 256 << 10,      /* bytes that are worked on at a time, to stay in the CPU's cache */
+    SHORTEST_PIECE = 1024, /* less than this is quicker to copy than to point to */
+    MAX_PIECES = 1000,     /* under IOV_MAX, with room for a sink's own */
+};
+
+typedef struct {
+    Runtime *runtime;
+    const Readable *what; /* NULL for a parser */
+    Error *error;
+    bool uses_cache;
+    uint64_t source_bytes;
+
+    /* The sources touched so far. */
+    Source **sources;
+    size_t source_count;
+    size_t source_capacity;
+} Reading;
+
+/* Notes that `used` bytes of a source go into the result. */
+bool reading_touch(Reading *reading, Source *source, uint64_t used);
+
+/* Whether all that was read so far is true. Ask before any result is handed out or remembered. */
+bool reading_check(Reading *reading);
+
+/* Must end every reading. Returns `ok` unless a source has changed, which also explains any other failure. */
+bool reading_end(Reading *reading, bool ok);
+
+KernelDevice *reading_device(const Reading *reading);
+
+/* Turns a kernel's result into the reading's, and counts the bytes it computed. */
+bool reading_ran_kernel(Reading *reading, bool ok, size_t computed);
+
+/* Bytes in order. With `pieces`, long ones that already lie in memory are pointed to rather than copied. */
+typedef struct {
+    char *free; /* has room for all that is still to come */
+    struct iovec *pieces;
+    int count;
+    int capacity;
+} Output;
+
+static inline Output output_into(void *memory)
+{
+    return (Output){.free = memory};
+}
+
+/* An output of pieces for `size` bytes, in scratch memory. */
+bool output_open(Output *out, size_t size, Error *error);
+
+/* Returns where to write the next `size` bytes. */
+void *output_reserve(Output *out, size_t size);
+
+/* Adds bytes that outlast the reading. */
+void output_refer(Output *out, const void *bytes, size_t size);

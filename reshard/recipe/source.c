@@ -1,0 +1,204 @@
+#include "reshard/recipe/source.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "reshard/cache/io.h"
+
+enum {
+    OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK,
+    PREFETCH_STEP = 128 << 10, /* Linux cuts one request down to the device's read-ahead, by default this */
+    FINE_TICK_MS = 20,
+    COARSE_TICK_MS = 2000,
+};
+
+struct Source {
+    const char *path;
+    const char *name;
+    struct stat stat;
+    Mapping *mapping;
+    int fd; /* -1 past the budget: then the mapping holds the file, and it is checked by path */
+    atomic_bool changed;
+};
+
+static atomic_long spare_descriptors;
+
+/* Sources get half of the descriptors; the rest is for the cache, saved files and the mount. */
+static void set_descriptor_budget(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0)
+        return;
+    struct rlimit raised = {limit.rlim_max, limit.rlim_max};
+    if (setrlimit(RLIMIT_NOFILE, &raised) == 0)
+        limit = raised;
+    spare_descriptors = limit.rlim_cur > (1 << 20) ? 1 << 19 : (long)limit.rlim_cur / 2;
+}
+
+static void close_descriptor(Source *source)
+{
+    if (source->fd < 0)
+        return;
+    close(source->fd);
+    source->fd = -1;
+    spare_descriptors++;
+}
+
+static void source_close(void *argument)
+{
+    Source *source = argument;
+    mapping_close(source->mapping);
+    close_descriptor(source);
+}
+
+static void require_regular(const Source *source)
+{
+    if (!S_ISREG(source->stat.st_mode))
+        refuse("%s is %s, not a regular file", source->name,
+               S_ISDIR(source->stat.st_mode) ? "a folder" : "a pipe, socket or device");
+}
+
+Source *source_open(Arena *arena, const char *path, const char *name)
+{
+    static pthread_once_t budget_set = PTHREAD_ONCE_INIT;
+    pthread_once(&budget_set, set_descriptor_budget);
+
+    Source *source = NEW(arena, Source);
+    source->path = arena_strdup(arena, path);
+    source->name = arena_strdup(arena, name);
+    source->fd = -1;
+    arena_defer(arena, source_close, source);
+
+    /* Merely opening a device can have effects, so look first; then look again at what was opened. */
+    if (stat(path, &source->stat) != 0)
+        refuse_errno("cannot open %s", name);
+    require_regular(source);
+    source->fd = open(path, OPEN_FLAGS);
+    if (source->fd < 0)
+        refuse_errno("cannot open %s", name);
+    bool within_budget = spare_descriptors-- > 0;
+    if (fstat(source->fd, &source->stat) != 0)
+        refuse_errno("cannot examine %s", name);
+    require_regular(source);
+
+    if (source->stat.st_size > 0) {
+        source->mapping = mapping_open(source->fd, (size_t)source->stat.st_size);
+        if (!source->mapping)
+            refuse_errno("cannot map %s into memory", name);
+    }
+    if (!within_budget)
+        close_descriptor(source);
+    return source;
+}
+
+const char *source_name(const Source *source)
+{
+    return source->name;
+}
+
+const char *source_path(const Source *source)
+{
+    return source->path;
+}
+
+const struct stat *source_stat(const Source *source)
+{
+    return &source->stat;
+}
+
+Mapping *source_mapping(const Source *source)
+{
+    return source->mapping;
+}
+
+static bool same_time(struct timespec a, struct timespec b)
+{
+    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
+}
+
+/* Only ctime betrays a writer who restores mtime; but making or removing a link moves it too. */
+static bool same_content(const struct stat *then, const struct stat *now)
+{
+    return then->st_dev == now->st_dev && then->st_ino == now->st_ino && then->st_size == now->st_size &&
+           same_time(then->st_mtim, now->st_mtim) &&
+           (same_time(then->st_ctim, now->st_ctim) || then->st_nlink != now->st_nlink);
+}
+
+static bool is_broken(const Source *source)
+{
+    return source->mapping && mapping_is_broken(source->mapping);
+}
+
+bool source_is_current(const Source *source)
+{
+    struct stat now;
+    return !source->changed && !is_broken(source) && stat(source->path, &now) == 0 &&
+           same_content(&source->stat, &now) && same_time(source->stat.st_ctim, now.st_ctim);
+}
+
+static bool report_change(Source *source, Error *error)
+{
+    source->changed = true;
+    return error_set(error, ESTALE, "%s changed while it was in use; open the file again", source->name);
+}
+
+bool source_check(Source *source, Error *error)
+{
+    struct stat now;
+    bool found = (source->fd >= 0 ? fstat(source->fd, &now) : stat(source->path, &now)) == 0;
+    if (!found && errno != ENOENT && errno != ENOTDIR)
+        return error_from_errno(error, "cannot examine %s", source->name);
+    if (!found || source->changed || !same_content(&source->stat, &now))
+        return report_change(source, error);
+    if (is_broken(source))
+        return error_set(error, EIO, "storage failed to deliver part of %s; check it and open the file again",
+                         source->name);
+    return true;
+}
+
+static int reopen(Source *source, Error *error)
+{
+    if (!source_check(source, error))
+        return -1;
+    int fd = open(source->path, OPEN_FLAGS);
+    if (fd < 0)
+        error_from_errno(error, "cannot open %s", source->name);
+    return fd;
+}
+
+bool source_read(Source *source, uint64_t offset, size_t size, void *out, Error *error)
+{
+    SCOPED_FD int reopened = source->fd < 0 ? reopen(source, error) : -1;
+    int fd = source->fd < 0 ? reopened : source->fd;
+    if (fd < 0)
+        return false;
+    return read_exactly(fd, out, size, offset) || error_from_errno(error, "cannot read %s", source->name);
+}
+
+void source_prefetch(const Source *source, uint64_t offset, uint64_t size)
+{
+    char *bytes = (char *)mapping_bytes(source->mapping);
+    uint64_t end = offset + size;
+    for (uint64_t at = offset - offset % (uint64_t)getpagesize(); at < end; at += PREFETCH_STEP)
+        madvise(bytes + at, end - at < PREFETCH_STEP ? end - at : PREFETCH_STEP, MADV_WILLNEED);
+}
+
+bool source_settle(const Source *source, int patience_ms)
+{
+    struct timespec changed = source->stat.st_ctim;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    double age_ms =
+        ((double)now.tv_sec - (double)changed.tv_sec) * 1e3 + (double)(now.tv_nsec - changed.tv_nsec) / 1e6;
+    double wait_ms = (changed.tv_nsec ? FINE_TICK_MS : COARSE_TICK_MS) - age_ms;
+    if (wait_ms <= 0 || wait_ms > patience_ms)
+        return wait_ms <= 0;
+    long wait_us = (long)(wait_ms * 1e3) + 1;
+    return nanosleep(&(struct timespec){wait_us / 1000000, wait_us % 1000000 * 1000}, NULL) == 0;
+}
