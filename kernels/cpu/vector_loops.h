@@ -20,10 +20,10 @@ enum { BLOCK = 4 * LANES, CACHE_LINE = 64, PREFETCH_DISTANCE = 2048 };
                              : function(__VA_ARGS__, KERNEL_BF16))
 
 /* Hardware prefetchers stop at the end of each page. A prefetch never faults, wherever it points. */
-INLINE void prefetch(const uint8_t *in, size_t size)
+INLINE void prefetch(const uint8_t *data, size_t size)
 {
     for (size_t i = 0; i < size; i += CACHE_LINE)
-        __builtin_prefetch(in + PREFETCH_DISTANCE + i);
+        __builtin_prefetch(data + PREFETCH_DISTANCE + i);
 }
 
 INLINE void cast_between(uint8_t *out, const uint8_t *in, size_t count, KernelFloat from, KernelFloat to)
@@ -32,6 +32,7 @@ INLINE void cast_between(uint8_t *out, const uint8_t *in, size_t count, KernelFl
     size_t out_size = kernel_float_size(to);
     for (; count >= BLOCK; count -= BLOCK) {
         prefetch(in, BLOCK * in_size);
+        prefetch(out, BLOCK * out_size);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++, in += LANES * in_size, out += LANES * out_size)
             floats_store(out, floats_load(in, from), to);
@@ -115,6 +116,7 @@ INLINE void quantize_from(uint8_t *out, const uint8_t *in, int bits, float facto
     KernelQuant quant = {scheme, bits, from};
     for (; count >= BLOCK; count -= BLOCK) {
         prefetch(in, BLOCK * kernel_float_size(from));
+        prefetch(out, 1);
         Floats scaled[4];
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++, in += LANES * kernel_float_size(from))
@@ -143,6 +145,7 @@ INLINE void dequantize_to(uint8_t *out, const uint8_t *in, int bits, float scale
 {
     for (; count >= BLOCK; count -= BLOCK, in += BLOCK * bits / 8) {
         prefetch(in, 1);
+        prefetch(out, BLOCK * kernel_float_size(to));
         Bytes codes = bits == 8 ? bytes_load(in) : codes_load_nibbles(in);
 #pragma GCC unroll 4
         for (size_t i = 0; i < 4; i++, out += LANES * kernel_float_size(to))

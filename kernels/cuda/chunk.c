@@ -22,11 +22,16 @@ Chunking chunking_plan(const Job *job)
     return chunking;
 }
 
+static size_t whole_vectors(size_t size)
+{
+    return divide_up(size, GRID_VECTOR) * GRID_VECTOR;
+}
+
 /* Takes the next `size` bytes of the staged input, and returns their offset. */
 static uint32_t reserve(Chunk *chunk, size_t size)
 {
     size_t offset = chunk->in_bytes;
-    chunk->in_bytes += divide_up(size, GRID_VECTOR) * GRID_VECTOR;
+    chunk->in_bytes += whole_vectors(size);
     assert(chunk->in_bytes <= CHUNK_IN_BYTES);
     return (uint32_t)offset;
 }
@@ -46,7 +51,7 @@ static void stage_flat(Chunk *chunk, uint8_t *staging, const Job *job, size_t be
         cursor_copy(&cursor, staging + reserve(chunk, size), size);
     }
     GridPart whole = {.run = (uint32_t)size};
-    chunk->grid.replica_stride = (uint32_t)(chunk->in_bytes / job->input_count);
+    chunk->grid.replica_stride = (uint32_t)whole_vectors(size);
     chunk->grid.row_size = whole.run;
     chunk->grid.part_count = 1;
     chunk->grid.parts_offset = stage_bytes(chunk, staging, &whole, sizeof whole);

@@ -19,6 +19,7 @@ typedef struct {
     const Entry *entry;
     uint8_t *out;
     const uint8_t *in;
+    const uint8_t *twin; /* the same values, half the data away */
     size_t size;
 } Call;
 
@@ -65,8 +66,8 @@ static bool transpose(const Call *call)
     return kernel_transpose(call->device, call->out, KERNEL_PLAIN(call->in, call->size), matrix);
 }
 
-/* Both passes: absmax, and then the integers. */
-static bool quantize(const Call *call)
+/* Both passes: absmax of the values at `scanned`, and then the integers. */
+static bool scan_and_quantize(const Call *call, const uint8_t *scanned)
 {
     static float maxima[DATA / ROW];
     KernelQuant quant = {call->entry->scheme, call->entry->bits, call->entry->from};
@@ -74,8 +75,19 @@ static bool quantize(const Call *call)
     KernelInput *in = KERNEL_PLAIN(call->in, call->size);
     memset(maxima, 0,
            kernel_group_count(groups, call->size / kernel_float_size(quant.type)) * sizeof *maxima);
-    return kernel_absmax(call->device, maxima, in, quant.type, groups) &&
+    return kernel_absmax(call->device, maxima, KERNEL_PLAIN(scanned, call->size), quant.type, groups) &&
            kernel_quantize(call->device, call->out, in, quant, groups, maxima);
+}
+
+static bool quantize(const Call *call)
+{
+    return scan_and_quantize(call, call->in);
+}
+
+/* As with a group so large that the second pass finds nothing in the caches. */
+static bool quantize_cold(const Call *call)
+{
+    return scan_and_quantize(call, call->twin);
 }
 
 static bool dequantize(const Call *call)
@@ -97,6 +109,7 @@ static const Entry entries[] = {
     {"int8 from fp32", quantize, KERNEL_FP32, .scheme = KERNEL_GROUPWISE, 8},
     {"int8 from fp16", quantize, KERNEL_FP16, .scheme = KERNEL_GROUPWISE, 8},
     {"int8 from bf16", quantize, KERNEL_BF16, .scheme = KERNEL_GROUPWISE, 8},
+    {"int8 from fp16, huge groups", quantize_cold, KERNEL_FP16, .scheme = KERNEL_GROUPWISE, 8},
     {"row8 from fp16", quantize, KERNEL_FP16, .scheme = KERNEL_ROWWISE, 8},
     {"row4 from fp16", quantize, KERNEL_FP16, .scheme = KERNEL_ROWWISE, 4},
     {"row8 to fp16", dequantize, .to = KERNEL_FP16, .bits = 8},
@@ -122,8 +135,10 @@ static double rate_of(Call whole, bool on_cpu)
     size_t step = on_cpu ? READ : DATA;
     double start = seconds_on(clock);
     for (size_t at = 0; at < DATA; at += step) {
-        if (!entry->run(
-                &(Call){whole.device, entry, whole.out + (widens ? 2 * at : at), whole.in + at, step}))
+        Call call = {whole.device, entry, whole.out + (widens ? 2 * at : at), whole.in + at, whole.in, step};
+        if (on_cpu)
+            call.twin += (at + DATA / 2) % DATA;
+        if (!entry->run(&call))
             return 0;
     }
     return DATA / (seconds_on(clock) - start) / 1e9;
@@ -153,7 +168,7 @@ int main(int argc, char **argv)
     double best[ENTRIES] = {0};
     bool ran = true;
     for (size_t i = 0; ran && i < (size_t)PASSES * ENTRIES; i++) {
-        double rate = rate_of((Call){device, &entries[i % ENTRIES], out, in, DATA}, on_cpu);
+        double rate = rate_of((Call){device, &entries[i % ENTRIES], out, in, in, DATA}, on_cpu);
         best[i % ENTRIES] = rate > best[i % ENTRIES] ? rate : best[i % ENTRIES];
         ran = rate > 0;
     }

@@ -10,7 +10,7 @@ uint64_t random_below(Random *random, uint64_t limit)
 {
     random->state = random->state * 6364136223846793005U + 1442695040888963407U;
     uint64_t mixed = (random->state ^ random->state >> 32) * 0x9e3779b97f4a7c15U;
-    return (mixed >> 16) % limit;
+    return (uint64_t)((unsigned __int128)mixed * limit >> 64);
 }
 
 size_t random_size(Random *random, size_t limit)
