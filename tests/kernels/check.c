@@ -11,7 +11,7 @@ enum { EXIT_SKIPPED = 77 };
 /* A round is many small cases, which find edges, some of a few tiles or spans, and one of several chunks. */
 static bool run_rounds(KernelDevice *device, uint64_t rounds)
 {
-    bool held = properties_hold_for_every_half(device);
+    bool held = properties_hold_at_edges(device);
     for (uint64_t seed = 0; held && seed < rounds * 250; seed++) {
         if (seed % 250 == 0)
             held = properties_hold(device, seed, 550000, 700000);

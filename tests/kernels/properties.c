@@ -99,6 +99,18 @@ static bool reduce(Case *test)
     return kernel_reduce(test->device, test->out, inputs, replicas, test->type, reduction);
 }
 
+static bool transpose_as(Case *test, KernelMatrix matrix)
+{
+    size_t items = matrix.rows * matrix.columns;
+    size_t total = (4 * test->count + 16) / matrix.item_size / items * items;
+    random_bytes(&test->random, test->in, total * matrix.item_size);
+    for (size_t i = 0; i < total; i++) {
+        size_t place = i / items * items + i % matrix.columns * matrix.rows + i % items / matrix.columns;
+        memcpy(test->expected + place * matrix.item_size, test->in + i * matrix.item_size, matrix.item_size);
+    }
+    return kernel_transpose(test->device, test->out, scatter(test, total * matrix.item_size), matrix);
+}
+
 static bool transpose(Case *test)
 {
     size_t room = 4 * test->count + 16;
@@ -107,14 +119,17 @@ static bool transpose(Case *test)
                                                       : random_size(&test->random, room / 4);
     matrix.rows = random_size(&test->random, room / matrix.item_size);
     matrix.columns = random_size(&test->random, room / matrix.item_size / matrix.rows);
-    size_t items = matrix.rows * matrix.columns;
-    size_t total = room / matrix.item_size / items * items;
-    random_bytes(&test->random, test->in, total * matrix.item_size);
-    for (size_t i = 0; i < total; i++) {
-        size_t place = i / items * items + i % matrix.columns * matrix.rows + i % items / matrix.columns;
-        memcpy(test->expected + place * matrix.item_size, test->in + i * matrix.item_size, matrix.item_size);
-    }
-    return kernel_transpose(test->device, test->out, scatter(test, total * matrix.item_size), matrix);
+    return transpose_as(test, matrix);
+}
+
+static bool transpose_large_matrix(Case *test)
+{
+    return transpose_as(test, (KernelMatrix){777, 701, 2});
+}
+
+static bool transpose_large_items(Case *test)
+{
+    return transpose_as(test, (KernelMatrix){2, 2, test->count - 3});
 }
 
 /* An absmax for each group, as earlier windows left it: zero or `earlier`. For free(). */
@@ -163,14 +178,26 @@ static bool scale_is_right(KernelQuant quant, float absmax)
     return kernel_can_quantize(quant, absmax) && scale == reference_scale(quant, absmax);
 }
 
+/* Moves some weights to where a small error shows: halfway between two integers, or the end of the range. */
+static void sharpen_weights(Case *test, KernelQuant quant, KernelGroups groups, const float *maxima)
+{
+    for (size_t i = 0; i < test->count; i += random_size(&test->random, 8)) {
+        double absmax = maxima[group_of(groups, i)];
+        double steps = (double)random_below(&test->random, 1U << quant.bits) + 0.5;
+        double weight = fmin(steps * reference_scale(quant, absmax), absmax);
+        reference_store(test->in, i, random_below(&test->random, 2) ? weight : -weight, test->type);
+    }
+}
+
 static bool quantize(Case *test, KernelQuant quant, int exponent)
 {
     bool packed = quant.scheme == KERNEL_ROWWISE && quant.bits == 4;
     test->count -= packed ? test->count % 2 : 0;
     KernelGroups groups = random_groups(test, packed ? 2 : 1);
     random_weights(&test->random, test->in, test->count, test->type, exponent);
-    float *maxima = earlier_maxima(test, groups, reference_round(ldexp(1.25, exponent), test->type));
+    float *maxima = earlier_maxima(test, groups, reference_round(ldexp(1.2, exponent), test->type));
     raise_maxima(test, groups, maxima);
+    sharpen_weights(test, quant, groups, maxima);
 
     bool held = true;
     for (size_t i = 0; i < kernel_group_count(groups, test->count); i++)
@@ -301,6 +328,12 @@ static bool swap_every_half(Case *test)
     return cast_to(test, test->type == KERNEL_FP16 ? KERNEL_BF16 : KERNEL_FP16);
 }
 
+/* The scale rounds down to the least subnormal, so the quotients overshoot on both sides. */
+static bool quantize_tiny_rows(Case *test)
+{
+    return quantize(test, (KernelQuant){KERNEL_ROWWISE, 4, test->type}, -21);
+}
+
 static bool cast_every_tie(Case *test)
 {
     KernelFloat to = test->type;
@@ -318,7 +351,7 @@ static bool cast_every_tie(Case *test)
     return cast_to(test, to);
 }
 
-bool properties_hold_for_every_half(KernelDevice *device)
+bool properties_hold_at_edges(KernelDevice *device)
 {
     bool held = true;
     for (KernelFloat type = KERNEL_FP16; type <= KERNEL_BF16; type++) {
@@ -328,5 +361,11 @@ bool properties_hold_for_every_half(KernelDevice *device)
         test.count = 3 << 16;
         held &= run_case(test, cast_every_tie, "every tie");
     }
+    for (uint64_t seed = 0; seed < 30; seed++) {
+        Case test = {.device = device, .random = {seed}, .type = (KernelFloat)(seed % 3), .count = 1000};
+        held &= run_case(test, quantize_tiny_rows, "tiny rows");
+    }
+    held &= run_case((Case){.device = device, .count = 600000}, transpose_large_matrix, "large matrix");
+    held &= run_case((Case){.device = device, .count = 600000}, transpose_large_items, "large items");
     return held;
 }

@@ -7,5 +7,6 @@
 /* One random case for each kernel, of between `least` and `most` elements. */
 bool properties_hold(KernelDevice *device, uint64_t seed, size_t least, size_t most);
 
-/* Casts of every fp16 and bf16, and of the fp32 values on and beside each tie between two of them. */
-bool properties_hold_for_every_half(KernelDevice *device);
+/* What chance rarely hits: every fp16 and bf16, the fp32 values on and beside each tie between two of them,
+ * quotients out of range, and a matrix and an item too large for one tile. */
+bool properties_hold_at_edges(KernelDevice *device);
