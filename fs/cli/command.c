@@ -1,0 +1,110 @@
+#include "fs/cli/command.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "fs/base/path.h"
+#include "reshard/base/log.h"
+
+enum { OPERAND = 1 }; /* what getopt returns for one, when its letters start with '-' */
+
+typedef struct {
+    Arena *arena;
+    int argc;
+    char **argv;
+    Call call;
+} Parse;
+
+int command_refuse(const Error *error)
+{
+    log_error(error);
+    return EXIT_REFUSED;
+}
+
+int command_wrong_call(const Command *command, const char *format, ...)
+{
+    Error error = {.code = EINVAL};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error.message, sizeof error.message, format, arguments);
+    va_end(arguments);
+    log_error(&error);
+    fprintf(stderr, "usage: ckptfs %s\nSee 'ckptfs %s --help'.\n", command->usage, command->name);
+    return EXIT_WRONG_CALL;
+}
+
+bool call_take_view_from(Call *call, const char *path, Error *error)
+{
+    Options *options = &call->options;
+    if (!options->has_view)
+        options->has_view = view_parse(path_name(path), &options->view, error);
+    return options->has_view || error->code == ENOENT;
+}
+
+static void parse_flags(Parse *parse)
+{
+    Call *call = &parse->call;
+    struct option flags[COUNT_OF(call->command->flags) + 3] = {{"options", required_argument, NULL, 'o'},
+                                                               {"help", no_argument, NULL, 'h'}};
+    memcpy(flags + 2, call->command->flags, sizeof call->command->flags);
+    Buffer letters = {0};
+    buffer_printf(parse->arena, &letters, "-:");
+    for (const struct option *flag = flags; flag->name; flag++)
+        buffer_printf(parse->arena, &letters, "%c%s", flag->val, flag->has_arg ? ":" : "");
+
+    for (int at = optind, letter;
+         (letter = getopt_long(parse->argc, parse->argv, letters.items, flags, NULL)) >= 0; at = optind) {
+        if (letter == '?' || letter == ':')
+            refuse(letter == '?' ? "unknown flag %s" : "%s needs an argument", parse->argv[at]);
+        if (letter == OPERAND)
+            PUSH(parse->arena, call->operands, optarg);
+        else if (letter == 'o')
+            options_parse(parse->arena, &call->options, optarg);
+        else
+            call->flag[letter] = optarg ? optarg : "";
+    }
+}
+
+static void parse_call(void *argument)
+{
+    Parse *parse = argument;
+    Call *call = &parse->call;
+    const Command *command = call->command;
+    parse_flags(parse);
+    if (call->flag['h'])
+        return;
+
+    if (command->takes_program)
+        call->program = parse->argv + optind;
+    for (int i = optind; i < parse->argc && !command->takes_program; i++)
+        PUSH(parse->arena, call->operands, parse->argv[i]);
+    FOR_EACH(operand, call->operands)
+        if (!**operand)
+            refuse("an argument is empty");
+    if (call->operands.count < command->min_operands)
+        refuse("too few arguments");
+    if (call->operands.count > command->max_operands)
+        refuse("one argument too many: %s", call->operands.items[command->max_operands]);
+    if (call->program && !*call->program)
+        refuse("no program follows --");
+    options_finish(&call->options);
+}
+
+int command_run(const Command *command, int argc, char **argv)
+{
+    Parse parse = {arena_new(), argc, argv, {.command = command}};
+    if (!parse.arena)
+        return command_refuse(&(Error){ENOMEM, "out of memory"});
+    int status = 0;
+    Error error;
+    if (!attempt(parse_call, &parse, &error))
+        status = command_wrong_call(command, "%s", error.message);
+    else if (parse.call.flag['h'])
+        printf("usage: ckptfs %s\n\n%s\n\n%s", command->usage, command->summary, command->help);
+    else
+        status = command->run(&parse.call);
+    arena_free(parse.arena);
+    return status;
+}

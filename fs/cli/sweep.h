@@ -1,0 +1,24 @@
+/* Going through the bytes of many files on all cores, a chunk at a time, in bounded memory. */
+#pragma once
+
+#include "fs/cli/walk.h"
+
+/* A file that is being gone through. */
+typedef struct {
+    const Item *item;
+    const Entry *entry;
+    int fd; /* for the visitor to set; closed afterwards */
+} Visit;
+
+/* `chunk` runs on many threads at once, for one file too, with ranges of at most FILE_CHUNK bytes. */
+typedef struct {
+    const char *verb;                                         /* for the progress line */
+    bool (*begin)(void *context, Visit *visit, Error *error); /* may be NULL */
+    bool (*chunk)(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error);
+    bool (*finish)(void *context, const Visit *visit, Error *error); /* after every chunk; may be NULL */
+    void (*abandon)(void *context, const Visit *visit); /* if begun and not finished; may be NULL */
+} Visitor;
+
+/* Visits these files of the walk, roughly in order, and stops at the first failure. */
+bool sweep_files(const Walk *walk, const Item *const *files, size_t count, const Visitor *visitor,
+                 void *context, Error *error);

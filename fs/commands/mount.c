@@ -1,0 +1,67 @@
+#include "fs/base/path.h"
+#include "fs/cli/detach.h"
+#include "fs/commands/commands.h"
+#include "fs/mount/point.h"
+#include "fs/mount/session.h"
+
+static const char help[] =
+    "Example:\n"
+    "  ckptfs checkpoints/ /mnt/ckpt -o mp=4,dtype=bf16\n"
+    "  mount -t fuse.ckptfs checkpoints/ /mnt/mp8     (a mount point named like a view is that view)\n"
+    "  fusermount3 -u /mnt/ckpt                       (unmounts)\n"
+    "With no view, every view is a folder of the mount: MNT/mp4/, MNT/mp4-pp2-bf16/.\n"
+    "\n"
+    "  -f, --foreground     stay in the foreground, with messages on stderr\n"
+    "  -o, --options LIST   any of these, between commas:\n"
+    "\n"
+    "The view:\n"
+    "  mp=N pp=N vpp=N ep=N dp=N     tensor, pipeline, virtual pipeline, expert and ZeRO sizes\n"
+    "  stages=0:3:6                  the first layer of each stage, then the count\n"
+    "  dtype=fp32|fp16|bf16          cast the model's floating tensors\n"
+    "  quant=int8|row8|row4          int8 takes bits=8, groups=64, extra_grouping=on|off\n"
+    "  optimizer=keep|drop\n"
+    "  as=FAMILY dialect=NAME        another family's layout\n"
+    "The source, where its files do not say:\n"
+    "  family=NAME rules=FILE qkv=blocks|interleaved heads=N kv_heads=N vocab=N vocab_multiple=N\n"
+    "  unknown=refuse|replicate replicas=check|first|mean\n"
+    "The mount:\n"
+    "  save=DIR                      make it writable; what is written goes to DIR\n"
+    "  cache_dir=DIR cache_max=SIZE cache=auto|all|off\n"
+    "  device=auto|cpu|cuda[:N] crc=on|off io=direct|cached\n"
+    "  and the ordinary ones, such as ro, allow_other and nofail\n";
+
+static int run_mount(Call *call)
+{
+    Error error;
+    char point[PATH_MAX];
+    if (!point_resolve(point, call->operands.items[1], &error))
+        return command_refuse(&error);
+    if (!call_take_view_from(call, point, &error))
+        return command_wrong_call(call->command, "the mount point %s", error.message);
+    if (call->options.save && !call->options.has_view)
+        return command_wrong_call(call->command, "save= needs one view, since the folder holds one tree; add "
+                                                 "mp=N, or name the mount point like a view, as in mp4");
+
+    bool detaches = !call->flag['f'];
+    if (detaches && !detach_begin(&error))
+        return command_refuse(&error);
+    Session *session = session_open(call->operands.items[0], point, &call->options, &error);
+    if (!session)
+        return command_refuse(&error);
+    if (detaches)
+        detach_finish();
+    int status = session_serve(session, &error) ? 0 : command_refuse(&error);
+    session_close(session);
+    return status;
+}
+
+const Command mount_command = {
+    .name = "mount",
+    .usage = "[mount] SRC MNT [-f] [-o OPTIONS]",
+    .summary = "Mount the checkpoint SRC, a folder or a JSON descriptor, on the folder MNT.",
+    .help = help,
+    .min_operands = 2,
+    .max_operands = 2,
+    .flags = {{"foreground", no_argument, NULL, 'f'}},
+    .run = run_mount,
+};

@@ -1,0 +1,27 @@
+/* The folder that a view is exported to, and the two things done to a file there. */
+#pragma once
+
+#include "fs/cli/sweep.h"
+
+typedef struct {
+    const char *path; /* resolved */
+    int folder;
+    Runtime *runtime;
+} Target;
+
+/* Both take a Target as their context. */
+
+/* Writes a file under a hidden name beside its own, and renames it once it is on disk, replacing nothing. */
+extern const Visitor target_writer;
+
+/* Fails unless a file that is there already has the view's bytes. */
+extern const Visitor target_checker;
+
+/* Removes what a killed export left of this file. Fails if another export is writing it now. */
+bool target_clear_draft(const Target *target, const Item *item, Error *error);
+
+/* How much more of the disk this file will take. */
+uint64_t target_bytes_to_write(const Target *target, const Item *item);
+
+/* Refuses to overwrite this file. Returns false. */
+bool target_conflict(const Target *target, const Item *item, Error *error);

@@ -1,0 +1,13 @@
+/* What the requests of one mount share. Nothing here changes while it is served. */
+#pragma once
+
+#include "fs/mount/node.h"
+#include "fs/save/overlay.h"
+
+typedef struct {
+    const Options *options;
+    Engine *engine;
+    Runtime *runtime;
+    Overlay *overlay; /* NULL without save= */
+    Nodes *nodes;
+} Mount;

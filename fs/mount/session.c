@@ -1,0 +1,202 @@
+#include "fs/mount/session.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#include "fs/base/path.h"
+#include "fs/cli/checkpoint.h"
+#include "fs/mount/operations.h"
+#include "fs/mount/point.h"
+
+enum { FEWEST_THREADS = 16, MOST_THREADS = 64 };
+
+struct Session {
+    Checkpoint checkpoint;
+    Mount mount;
+    struct fuse_session *fuse;
+    bool handles_signals;
+};
+
+static bool was_typed(const Options *options, const char *word)
+{
+    Strings ordinary = options->mount;
+    FOR_EACH(typed, ordinary)
+        if (!strcmp(*typed, word))
+            return true;
+    return false;
+}
+
+static bool serves_others(const Options *options)
+{
+    return !geteuid() || was_typed(options, "allow_other") || was_typed(options, "allow_root");
+}
+
+static bool is_for_libfuse(const char *option)
+{
+    static const char *const passed[] = {"ro",
+                                         "rw",
+                                         "exec",
+                                         "noexec",
+                                         "sync",
+                                         "async",
+                                         "dirsync",
+                                         "noatime",
+                                         "allow_root",
+                                         "auto_unmount",
+                                         "default_permissions"};
+    for (size_t i = 0; i < COUNT_OF(passed); i++)
+        if (!strcmp(option, passed[i]))
+            return true;
+    return strstr(option, "context=") == option || strstr(option, "fscontext=") == option;
+}
+
+/* Of two options that contradict each other the later wins, so what users may not change comes last. */
+static bool list_fuse_options(char **list, const char *source, const Options *options)
+{
+    int failed = 0;
+    Strings ordinary = options->mount;
+    FOR_EACH(typed, ordinary)
+        if (is_for_libfuse(*typed))
+            failed |= fuse_opt_add_opt_escaped(list, *typed);
+    if (serves_others(options)) {
+        failed |= fuse_opt_add_opt(list, was_typed(options, "allow_root") ? "allow_root" : "allow_other");
+        failed |= fuse_opt_add_opt(list, "default_permissions");
+    }
+    if (!options->save)
+        failed |= fuse_opt_add_opt(list, "ro");
+    char name[sizeof "fsname=" + PATH_MAX];
+    snprintf(name, sizeof name, "fsname=%s", source);
+    failed |= fuse_opt_add_opt_escaped(list, name);
+    failed |= fuse_opt_add_opt(list, "subtype=ckptfs,nosuid,nodev");
+    return !failed;
+}
+
+static bool attach(Session *session, const char *source, const char *point, Error *error)
+{
+    const Options *options = session->mount.options;
+    char *list = NULL;
+    if (list_fuse_options(&list, source, options)) {
+        struct fuse_args arguments = FUSE_ARGS_INIT(3, ((char *[]){"ckptfs", "-o", list, NULL}));
+        struct fuse_lowlevel_ops operations = {0};
+        add_name_operations(&operations);
+        add_xattr_operations(&operations);
+        add_read_operations(&operations);
+        if (options->save)
+            add_write_operations(&operations);
+        session->fuse = fuse_session_new(&arguments, &operations, sizeof operations, &session->mount);
+        fuse_opt_free_args(&arguments);
+    }
+    free(list);
+    session->handles_signals = session->fuse && !fuse_set_signal_handlers(session->fuse);
+    if (!session->handles_signals)
+        return error_set(error, EINVAL, "cannot set up a FUSE session");
+    return !fuse_session_mount(session->fuse, point) ||
+           point_explain_failure(point, serves_others(options), error);
+}
+
+/* The daemon would wait for itself if a path that it opens led through its own mount. */
+static bool check_reachable(const char *path, const char *role, const char *point, Error *error)
+{
+    char resolved[PATH_MAX];
+    if (!path || !path_resolve(resolved, path, error) || !path_within(resolved, point))
+        return true;
+    return error_set(error, EINVAL, "a mount on %s would cover %s, %s; choose another mount point", point,
+                     role, resolved);
+}
+
+static bool resolve_save(Session *session, char save[PATH_MAX], Error *error)
+{
+    const char *root = engine_root(session->checkpoint.engine);
+    if (!path_resolve(save, session->mount.options->save, error) ||
+        !checkpoint_set_aside(&session->checkpoint, save, "the save folder", error))
+        return false;
+    return !path_within(root, save) ||
+           error_set(error, EINVAL, "save=%s holds the source, which is never written; choose another folder",
+                     save);
+}
+
+static bool prepare(Session *session, const char *source, const char *point, Error *error)
+{
+    Checkpoint *checkpoint = &session->checkpoint;
+    Mount *mount = &session->mount;
+    const Options *options = mount->options;
+    char save[PATH_MAX];
+    if (!checkpoint_open(checkpoint, source, options, error) ||
+        !check_reachable(engine_root(checkpoint->engine), "the source", point, error) ||
+        !check_reachable(options->runtime.cache_dir, "the cache folder", point, error) ||
+        !check_reachable(options->save, "the save folder", point, error) ||
+        !checkpoint_set_aside(checkpoint, point, "the mount point", error) ||
+        (options->save && !resolve_save(session, save, error)) ||
+        !engine_locate(checkpoint->engine, point, !options->has_view, error) ||
+        !checkpoint_start(checkpoint, options, error))
+        return false;
+
+    mount->engine = checkpoint->engine;
+    mount->runtime = checkpoint->runtime;
+    if (options->save) {
+        mount->overlay = overlay_open(save, mount->engine, mount->runtime, &options->view, error);
+        if (!mount->overlay)
+            return false;
+        umask(0); /* the kernel has already applied each caller's own */
+    }
+    mount->nodes = nodes_new(options->has_view ? &options->view : NULL);
+    return mount->nodes || error_set(error, ENOMEM, "out of memory");
+}
+
+Session *session_open(const char *source, const char *point, const Options *options, Error *error)
+{
+    Session *session = calloc(1, sizeof *session);
+    if (!session) {
+        error_set(error, ENOMEM, "out of memory");
+        return NULL;
+    }
+    session->mount.options = options;
+    char name[PATH_MAX];
+    if (prepare(session, source, point, error) && path_resolve(name, source, error) &&
+        attach(session, name, point, error))
+        return session;
+    session_close(session);
+    return NULL;
+}
+
+/* More threads than cores, so that readers who wait for storage do not hold up the others. */
+static int run_threads(struct fuse_session *fuse)
+{
+    unsigned threads = MIN(MAX(2 * sysconf(_SC_NPROCESSORS_ONLN), FEWEST_THREADS), MOST_THREADS);
+#if FUSE_USE_VERSION >= 312
+    struct fuse_loop_config *config = fuse_loop_cfg_create();
+    if (!config)
+        return -ENOMEM;
+    fuse_loop_cfg_set_max_threads(config, threads);
+    int result = fuse_session_loop_mt(fuse, config);
+    fuse_loop_cfg_destroy(config);
+    return result;
+#else
+    return fuse_session_loop_mt(fuse, &(struct fuse_loop_config){.max_idle_threads = threads});
+#endif
+}
+
+bool session_serve(Session *session, Error *error)
+{
+    int result = run_threads(session->fuse); /* a signal's number, or a negated errno */
+    errno = -result;
+    return result >= 0 || error_from_errno(error, "lost the connection to the kernel");
+}
+
+void session_close(Session *session)
+{
+    if (session->handles_signals) {
+        fuse_session_unmount(session->fuse);
+        fuse_remove_signal_handlers(session->fuse);
+    }
+    if (session->fuse)
+        fuse_session_destroy(session->fuse);
+    nodes_free(session->mount.nodes);
+    overlay_close(session->mount.overlay);
+    drop_checkpoint(&session->checkpoint);
+    free(session);
+}
