@@ -1,7 +1,228 @@
-#include "reshard/recipe/node.h"
+/* A unit that the cache may keep.
+ *
+ * Its chunks pass through the ring, filled from its entry or else computed. Once readers have taken as many
+ * bytes as it has, it is queued for the store, which finds its key and writes the entry. So a reader never
+ * hashes or writes, and a glance at a tensor does not set off work on all of it.
+ */
+#include <string.h>
+
+#include "reshard/cache/store.h"
+#include "reshard/recipe/key.h"
+#include "reshard/recipe/once.h"
+#include "reshard/recipe/runtime.h"
+
+enum { SMALL_READ = CHUNK / 4 }; /* too little to compute a whole chunk for */
+
+typedef struct {
+    Recipe node;
+    const Recipe *content;
+    Once looked_up;
+    atomic_bool stored;
+    atomic_bool queued;
+    bool has_key; /* the key never changes once it is set, and is set before `stored` */
+    Key key;
+    uint64_t first_chunk; /* its number in the ring */
+    atomic_uint_fast64_t missed_bytes;
+} Unit;
+
+static bool unit_narrow(Range *range)
+{
+    range->of = ((const Unit *)range->of)->content;
+    return true;
+}
+
+static CacheEntry entry_of(const Reading *reading, const Unit *unit)
+{
+    return (CacheEntry){reading->runtime->cache, unit->key, unit->node.size};
+}
+
+static Range chunk_range(const Unit *unit, uint64_t index)
+{
+    return (Range){unit->content, index * CHUNK, chunk_size(unit->node.size, index)};
+}
+
+/* Whether this reading goes through the cache for this unit; looks for its entry the first time. */
+static bool unit_enter(Reading *reading, Unit *unit)
+{
+    bool wanted = (unit->node.traits & IS_COMPUTED) || reading->runtime->keeps_copies;
+    if (!wanted || !reading->uses_cache || !reading->runtime->cache)
+        return false;
+    if (once_claim(&unit->looked_up)) {
+        unit->first_chunk = chunk_numbers(howmany(unit->node.size, CHUNK));
+        unit->has_key = key_by_content(reading, range_all(unit->content), false, &unit->key);
+        CacheEntry entry = entry_of(reading, unit);
+        unit->stored = unit->has_key && cache_entry_exists(&entry);
+        once_finish(&unit->looked_up, true);
+    }
+    return true;
+}
+
+/* Reads content past any units inside it, which would store the same bytes again. */
+static bool compute(Reading *reading, Range range, Output *out)
+{
+    bool uses_cache = reading->uses_cache;
+    reading->uses_cache = false;
+    bool ok = range_read(reading, range, out);
+    reading->uses_cache = uses_cache;
+    return ok;
+}
+
+static bool compute_chunk(Reading *reading, const Unit *unit, uint64_t index, void *memory)
+{
+    Output out = output_into(memory);
+    return reading_goes_on(reading) && compute(reading, chunk_range(unit, index), &out) &&
+           reading_check(reading);
+}
+
+static bool load_chunk(Reading *reading, Unit *unit, uint64_t index, void *memory)
+{
+    if (!unit->stored)
+        return false;
+    CacheEntry entry = entry_of(reading, unit);
+    if (cache_entry_read(&entry, index, memory))
+        return true;
+    unit->missed_bytes = unit->node.size; /* so that the next miss stores it again */
+    unit->stored = false;
+    return false;
+}
+
+/* Returns the chunk, held and filled; NULL if that cannot be done or, unless the caller `waits`, is being
+ * done. */
+static Chunk *obtain_chunk(Reading *reading, Unit *unit, uint64_t index, bool waits)
+{
+    Chunk *chunk =
+        ring_place(reading->runtime->ring, unit->first_chunk + index, chunk_size(unit->node.size, index));
+    if (chunk && (waits ? once_claim(&chunk->state) : once_try_claim(&chunk->state)))
+        once_finish(&chunk->state, load_chunk(reading, unit, index, chunk->bytes) ||
+                                       compute_chunk(reading, unit, index, chunk->bytes));
+    if (chunk && chunk->state == ONCE_DONE)
+        return chunk;
+    chunk_release(chunk);
+    return NULL;
+}
+
+/* ---- Storing ---- */
+
+typedef struct {
+    Reading *reading;
+    const Unit *unit;
+} Storing;
+
+static bool fill_for_store(void *context, uint64_t index, void *out)
+{
+    Storing *storing = context;
+    const Unit *unit = storing->unit;
+    Chunk *chunk = ring_find(storing->reading->runtime->ring, unit->first_chunk + index);
+    bool found = chunk && chunk->state == ONCE_DONE;
+    if (found)
+        memcpy(out, chunk->bytes, chunk_size(unit->node.size, index));
+    chunk_release(chunk);
+    return found || compute_chunk(storing->reading, unit, index, out);
+}
+
+static void store(Reading *reading, Range range)
+{
+    Unit *unit = (Unit *)range.of;
+    if (!unit->has_key)
+        unit->has_key = key_by_content(reading, range_all(unit->content), true, &unit->key);
+    CacheEntry entry = entry_of(reading, unit);
+    unit->stored = unit->has_key && (cache_entry_exists(&entry) ||
+                                     cache_entry_write(&entry, fill_for_store, &(Storing){reading, unit}));
+    /* An interrupted job is run again, and must stay the only one. */
+    if (!unit->stored && !reading_goes_on(reading))
+        return;
+    unit->missed_bytes = 0;
+    unit->queued = false;
+}
+
+static void count_miss(Reading *reading, Unit *unit, uint64_t size)
+{
+    stats.cache_misses++;
+    if ((unit->missed_bytes += size) >= unit->node.size && !atomic_exchange(&unit->queued, true) &&
+        !runtime_store_later(reading, store, range_all(&unit->node)))
+        unit->queued = false;
+}
+
+/* ---- Reading ---- */
+
+static bool deserves_chunk(const Unit *unit, Range part)
+{
+    if (unit->stored)
+        return true;
+    return (unit->node.traits & IS_COMPUTED) &&
+           (part.size >= SMALL_READ || chunk_size(unit->node.size, part.offset / CHUNK) <= SMALL_READ);
+}
+
+/* If its chunk fails, the part is still tried alone: the fault may lie beside it. */
+static bool read_within_chunk(Reading *reading, Unit *unit, Range part, Output *out)
+{
+    uint64_t index = part.offset / CHUNK;
+    Chunk *chunk = NULL;
+    if (deserves_chunk(unit, part))
+        chunk = obtain_chunk(reading, unit, index, true);
+    else
+        chunk = ring_find(reading->runtime->ring, unit->first_chunk + index);
+    if (chunk && chunk->state == ONCE_DONE) {
+        reading_output_chunk(reading, out, chunk, part.offset % CHUNK, part.size);
+        return true;
+    }
+    chunk_release(chunk);
+    return compute(reading, part, out);
+}
+
+static bool unit_read(Reading *reading, Range range, Output *out)
+{
+    Unit *unit = (Unit *)range.of;
+    unit_narrow(&range);
+    if (!unit_enter(reading, unit))
+        return range_read(reading, range, out);
+    bool was_stored = unit->stored;
+    for (Range rest = range; rest.size;)
+        if (!read_within_chunk(reading, unit, range_take(&rest, CHUNK - rest.offset % CHUNK), out))
+            return false;
+    if (was_stored && unit->stored)
+        stats.cache_hits++;
+    else
+        count_miss(reading, unit, range.size);
+    return true;
+}
+
+static void unit_prefetch(Reading *reading, Range range)
+{
+    Unit *unit = (Unit *)range.of;
+    unit_narrow(&range);
+    bool entered = unit_enter(reading, unit);
+    if (entered && reading->works_ahead && (unit->stored || (unit->node.traits & IS_COMPUTED))) {
+        for (uint64_t index = range.offset / CHUNK; index * CHUNK < range.offset + range.size; index++)
+            chunk_release(obtain_chunk(reading, unit, index, false));
+    } else if (entered && unit->stored) {
+        CacheEntry entry = entry_of(reading, unit);
+        cache_entry_prefetch(&entry, range.offset, range.size);
+    } else {
+        range_prefetch(reading, range);
+    }
+}
+
+static bool unit_inputs(Range range, Visit *visit, void *context)
+{
+    unit_narrow(&range);
+    return visit(context, range, 1);
+}
+
+static const Kind unit_kind = {
+    .name = "cached",
+    .verbatim = true,
+    .read = unit_read,
+    .inputs = unit_inputs,
+    .narrow = unit_narrow,
+    .prefetch = unit_prefetch,
+};
 
 const Recipe *recipe_cached(Arena *arena, const Recipe *recipe)
 {
-    (void)arena;
-    return recipe;
+    if (recipe->kind == &unit_kind || !(recipe->traits & (HAS_SOURCE | IS_COMPUTED)))
+        return recipe;
+    Unit *unit = NEW_NODE(arena, Unit, &unit_kind, recipe->size);
+    unit->content = node_adopt(&unit->node, recipe);
+    return &unit->node;
 }

@@ -2,8 +2,11 @@
 #include <endian.h>
 #include <string.h>
 
+#include "reshard/cache/store.h"
 #include "reshard/recipe/crc.h"
+#include "reshard/recipe/key.h"
 #include "reshard/recipe/once.h"
+#include "reshard/recipe/runtime.h"
 
 typedef struct {
     Recipe node;
@@ -11,6 +14,35 @@ typedef struct {
     Once state;
     uint32_t value;
 } Crc;
+
+/* A CRC is noted by the identity of its sources: hashing their content would cost more than the CRC itself.
+ */
+static bool note_key(const Reading *reading, const Crc *crc, Key *key)
+{
+    return reading->runtime->cache && key_by_identity(range_all(crc->data), "crc32", key);
+}
+
+static void write_note(Reading *reading, Range range)
+{
+    const Crc *crc = (const Crc *)range.of;
+    Key key;
+    if (note_key(reading, crc, &key))
+        note_write(reading->runtime->cache, &key, &crc->value, sizeof crc->value);
+}
+
+/* Finishes a claimed CRC if that needs no pass. */
+static bool recall(Reading *reading, Crc *crc)
+{
+    Key key;
+    if (!recipe_known_crc(crc->data, &crc->value)) {
+        if (!note_key(reading, crc, &key) ||
+            !note_read(reading->runtime->cache, &key, &crc->value, sizeof crc->value))
+            return false;
+        stats.cache_hits++;
+    }
+    once_finish(&crc->state, true);
+    return true;
+}
 
 /* Works out CRCs that the caller has claimed. */
 static bool compute(Reading *reading, Crc *const *claimed, size_t count)
@@ -25,13 +57,17 @@ static bool compute(Reading *reading, Crc *const *claimed, size_t count)
         claimed[i]->value = ok ? values[i] : 0;
         once_finish(&claimed[i]->state, ok);
     }
+    for (size_t i = 0; ok && reading->uses_cache && reading->runtime->cache && i < count; i++) {
+        stats.cache_misses++;
+        runtime_store_later(reading, write_note, range_all(&claimed[i]->node));
+    }
     return ok;
 }
 
 static bool crc_read(Reading *reading, Range range, Output *out)
 {
     Crc *crc = (Crc *)range.of;
-    if (once_claim(&crc->state) && !compute(reading, &crc, 1))
+    if (once_claim(&crc->state) && !recall(reading, crc) && !compute(reading, &crc, 1))
         return false;
     uint32_t stored = htole32(crc->value);
     memcpy(output_reserve(out, range.size), (char *)&stored + range.offset, range.size);
@@ -74,7 +110,7 @@ static bool compute_all(Reading *reading, const Directory *directory)
         return false;
     size_t count = 0;
     for (size_t i = 0; i < directory->count; i++)
-        if (once_try_claim(&directory->crcs[i]->state))
+        if (once_try_claim(&directory->crcs[i]->state) && !recall(reading, directory->crcs[i]))
             claimed[count++] = directory->crcs[i];
     return compute(reading, claimed, count);
 }

@@ -95,8 +95,10 @@ static void file_describe(Range range, Hash *hash)
 
 static void file_prefetch(Reading *reading, Range range)
 {
-    (void)reading;
-    source_prefetch(node_source(range.of), range.offset, range.size);
+    if (reading->works_ahead)
+        source_populate(node_source(range.of), range.offset, range.size);
+    else
+        source_prefetch(node_source(range.of), range.offset, range.size);
 }
 
 static const Kind file_kind = {
@@ -109,7 +111,7 @@ static const Kind file_kind = {
 const Recipe *recipe_source(Arena *arena, Source *source)
 {
     File *file = NEW_NODE(arena, File, &file_kind, (uint64_t)source_stat(source)->st_size);
-    file->node.traits = HAS_SOURCE;
+    file->node.traits = HAS_SOURCE | (source_is_settled(source) ? 0 : IS_UNSETTLED);
     file->source = source;
     return &file->node;
 }

@@ -81,7 +81,8 @@ bool range_stream(Reading *reading, Range range, Consume *consume, void *context
         SCRATCH_SCOPE;
         Range step = range_take(&range, STEP);
         Output out;
-        if (!output_open(&out, step.size, reading->error) || !range_read(reading, step, &out))
+        if (!reading_goes_on(reading) || !output_open(&out, step.size, reading->error) ||
+            !range_read(reading, step, &out))
             return false;
         for (int i = 0; i < out.count; i++)
             consume(context, out.pieces[i].iov_base, out.pieces[i].iov_len);

@@ -47,7 +47,12 @@ typedef struct {
 } Kind;
 
 /* Traits, which a node inherits from its inputs. */
-enum { HAS_SOURCE = 1, HAS_RECORD = 2, IS_COMPUTED = 4 };
+enum {
+    HAS_SOURCE = 1,
+    HAS_RECORD = 2,
+    IS_COMPUTED = 4,
+    IS_UNSETTLED = 8, /* a source could change without its times showing it */
+};
 
 struct Recipe {
     const Kind *kind;

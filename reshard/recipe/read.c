@@ -6,10 +6,12 @@
 #include "reshard/recipe/crc.h"
 #include "reshard/recipe/runtime.h"
 
-static bool is_within(Range range, Error *error)
+static bool begin(Reading *reading, Range range)
 {
-    return (range.offset <= range.of->size && range.size <= range.of->size - range.offset) ||
-           error_set(error, EINVAL, "a read lies outside its file");
+    if (range.offset > range.of->size || range.size > range.of->size - range.offset)
+        return error_set(reading->error, EINVAL, "a read lies outside its file");
+    ahead_notice(reading->runtime->ahead, reading, range);
+    return true;
 }
 
 static bool deliver(Reading *reading, const Output *out, Sink sink, void *context)
@@ -32,8 +34,8 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     Range range = {what->recipe, offset, size};
     Reading reading = {.runtime = runtime, .what = what, .error = error, .uses_cache = true};
     Output out;
-    bool ok = is_within(range, error) && output_open(&out, size, error) &&
-              range_read(&reading, range, &out) && deliver(&reading, &out, sink, context);
+    bool ok = begin(&reading, range) && output_open(&out, size, error) && range_read(&reading, range, &out) &&
+              deliver(&reading, &out, sink, context);
     return reading_end(&reading, ok);
 }
 
@@ -42,7 +44,7 @@ bool recipe_copy(Runtime *runtime, const Readable *what, uint64_t offset, size_t
 {
     Range range = {what->recipe, offset, size};
     Reading reading = {.runtime = runtime, .what = what, .error = error, .uses_cache = true};
-    return reading_end(&reading, is_within(range, error) && range_copy(&reading, range, out));
+    return reading_end(&reading, begin(&reading, range) && range_copy(&reading, range, out));
 }
 
 void recipe_fetch(const Recipe *recipe, uint64_t offset, size_t size, void *out)

@@ -25,6 +25,7 @@ typedef struct {
     const char *cache_dir; /* absolute; NULL for the default */
     uint64_t cache_max;    /* 0 for a tenth of that disk */
     CacheMode cache;
+    bool warming; /* when the queue for the cache is full, readers work it off rather than skip it */
 } RuntimeOptions;
 
 /* What reads run on: a device and a cache. */
@@ -33,14 +34,15 @@ typedef struct Runtime Runtime;
 /* Starts threads, and fails if device=cuda has no GPU: call it after any fork. */
 Runtime *runtime_open(const RuntimeOptions *options, Error *error);
 
-/* Waits until what has been read so far is hashed and in the cache. */
+/* Waits until the CRCs, and the recipe_cached() units that have been read whole, are in the cache. */
 void runtime_flush(Runtime *runtime);
 void runtime_close(Runtime *runtime); /* flushes first */
 
 const char *runtime_device(const Runtime *runtime); /* where kernels run at present */
 uint64_t runtime_cache_bytes(Runtime *runtime);
 
-/* A recipe, and a hold on the memory it lives in, which background work takes to outlast the read. */
+/* A recipe, and a hold on the memory it lives in, which background work takes to outlast the read.
+ * Without `retain` there is no such work. A recipe is read on one runtime only. */
 typedef struct {
     const Recipe *recipe;
     void *owner;
@@ -54,7 +56,8 @@ typedef bool (*Sink)(void *context, const struct iovec *pieces, int count, Error
 
 /* Produces `size` bytes at `offset`, a range within the recipe and of a few MiB at most, and passes them to
  * `sink` in one call, contiguous source data with no copy. It does not call `sink` if they cannot be had, or
- * if a source they come from has changed (ESTALE). */
+ * if a source they come from has changed (ESTALE). It looks again afterwards, so it can fail after a sink
+ * that succeeded. Bytes from the cache are those of the original sources, whatever has become of these. */
 bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t size, Sink sink,
                  void *context, Error *error);
 

@@ -8,6 +8,11 @@
 
 Stats stats;
 
+bool reading_goes_on(Reading *reading)
+{
+    return !reading->interrupted || !*reading->interrupted || error_set(reading->error, EINTR, "interrupted");
+}
+
 static bool grow_sources(Reading *reading)
 {
     size_t capacity = reading->source_capacity ? 2 * reading->source_capacity : 16;
@@ -44,6 +49,8 @@ bool reading_check(Reading *reading)
 bool reading_end(Reading *reading, bool ok)
 {
     ok = reading_check(reading) && ok;
+    while (reading->held_count)
+        chunk_release(reading->held[--reading->held_count]);
     free((void *)reading->sources);
     return ok;
 }
@@ -95,4 +102,15 @@ void output_refer(Output *out, const void *bytes, size_t size)
         add_piece(out, bytes, size);
     else
         memcpy(output_reserve(out, size), bytes, size);
+}
+
+void reading_output_chunk(Reading *reading, Output *out, Chunk *chunk, size_t offset, size_t size)
+{
+    if (out->pieces && size >= SHORTEST_PIECE && reading->held_count < MAX_HELD) {
+        reading->held[reading->held_count++] = chunk;
+        output_refer(out, chunk->bytes + offset, size);
+    } else {
+        memcpy(output_reserve(out, size), chunk->bytes + offset, size);
+        chunk_release(chunk);
+    }
 }

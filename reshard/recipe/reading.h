@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/kernels.h"
+#include "reshard/cache/ring.h"
 #include "reshard/recipe/read.h"
 #include "reshard/recipe/scratch.h"
 
@@ -9,20 +10,30 @@ enum {
     STEP = 256 << 10,      /* bytes that are worked on at a time, to stay in the CPU's cache */
     SHORTEST_PIECE = 1024, /* less than this is quicker to copy than to point to */
     MAX_PIECES = 1000,     /* under IOV_MAX, with room for a sink's own */
+    MAX_HELD = 16,
 };
 
 typedef struct {
     Runtime *runtime;
     const Readable *what; /* NULL for a parser */
     Error *error;
+    const atomic_bool *interrupted; /* may be NULL */
     bool uses_cache;
+    bool works_ahead; /* prefetching makes the bytes, rather than only ask storage for their sources */
     uint64_t source_bytes;
 
     /* The sources touched so far. */
     Source **sources;
     size_t source_count;
     size_t source_capacity;
+
+    /* The chunks that its output points into. */
+    Chunk *held[MAX_HELD];
+    size_t held_count;
 } Reading;
+
+/* Fails if the reading was interrupted; long loops ask now and then. */
+bool reading_goes_on(Reading *reading);
 
 /* Notes that `used` bytes of a source go into the result. */
 bool reading_touch(Reading *reading, Source *source, uint64_t used);
@@ -59,3 +70,6 @@ void *output_reserve(Output *out, size_t size);
 
 /* Adds bytes that outlast the reading. */
 void output_refer(Output *out, const void *bytes, size_t size);
+
+/* Adds part of a held chunk, and takes over the hold. */
+void reading_output_chunk(Reading *reading, Output *out, Chunk *chunk, size_t offset, size_t size);

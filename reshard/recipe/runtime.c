@@ -7,6 +7,8 @@
 
 #include "reshard/base/log.h"
 
+enum { STORE_JOBS = 16384 };
+
 Runtime *runtime_plain(void)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -35,6 +37,30 @@ static bool open_device(Runtime *runtime, const char *name, Error *error)
            error_set(error, ENODEV, "%s", kernel_device_error(runtime->device));
 }
 
+static void do_nothing(void *context, size_t index)
+{
+    (void)context;
+    (void)index;
+}
+
+static bool open_cache(Runtime *runtime, const RuntimeOptions *options, Error *error)
+{
+    runtime->cache = cache_open(options->cache_dir, options->cache_max, error);
+    if (!runtime->cache) {
+        log_notice("%s; reads go on without a cache", error->message);
+        return true;
+    }
+    runtime->keeps_copies = options->cache == CACHE_ALL;
+    runtime->warming = options->warming;
+    runtime->ring = ring_open();
+    if (!runtime->ring)
+        return error_set(error, ENOMEM, "out of memory");
+    /* Start the shared pool now: if the store's thread did, it would hand down its low priority. */
+    kernel_parallel_for(kernel_thread_count(), do_nothing, NULL);
+    runtime->store = worker_open(runtime, STORE_JOBS, true, error);
+    return runtime->store != NULL;
+}
+
 Runtime *runtime_open(const RuntimeOptions *options, Error *error)
 {
     Runtime *runtime = calloc(1, sizeof *runtime);
@@ -42,22 +68,43 @@ Runtime *runtime_open(const RuntimeOptions *options, Error *error)
         error_set(error, ENOMEM, "out of memory");
         return NULL;
     }
-    if (!open_device(runtime, options->device ? options->device : "auto", error)) {
-        runtime_close(runtime);
-        return NULL;
+    if (open_device(runtime, options->device ? options->device : "auto", error) &&
+        (options->cache == CACHE_OFF || open_cache(runtime, options, error)))
+        runtime->ahead = ahead_open(runtime, error);
+    if (runtime->ahead)
+        return runtime;
+    runtime_close(runtime);
+    return NULL;
+}
+
+bool runtime_store_later(const Reading *reading, Job *job, Range range)
+{
+    Runtime *runtime = reading->runtime;
+    if (!reading->what->retain)
+        return false;
+    while (!worker_add(runtime->store, reading->what, job, range)) {
+        if (!runtime->warming)
+            return false;
+        worker_flush(runtime->store);
     }
-    return runtime;
+    return true;
 }
 
 void runtime_flush(Runtime *runtime)
 {
-    (void)runtime;
+    if (runtime->store)
+        worker_flush(runtime->store);
 }
 
 void runtime_close(Runtime *runtime)
 {
     if (!runtime)
         return;
+    ahead_close(runtime->ahead);
+    runtime_flush(runtime);
+    worker_close(runtime->store);
+    ring_close(runtime->ring);
+    cache_close(runtime->cache);
     kernel_device_close(runtime->device);
     free(runtime);
 }
@@ -69,6 +116,7 @@ const char *runtime_device(const Runtime *runtime)
 
 uint64_t runtime_cache_bytes(Runtime *runtime)
 {
-    (void)runtime;
-    return 0;
+    CacheUsage usage;
+    Error error;
+    return runtime->cache && cache_usage(runtime->cache, &usage, &error) ? usage.bytes : 0;
 }

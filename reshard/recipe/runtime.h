@@ -1,13 +1,26 @@
 /* The inside of a Runtime. Private to this folder. */
 #pragma once
 
-#include "kernels/kernels.h"
-#include "reshard/recipe/read.h"
+#include "reshard/cache/cache.h"
+#include "reshard/recipe/ahead.h"
+#include "reshard/recipe/worker.h"
 
 struct Runtime {
     KernelDevice *device;
     bool gathers_on_device; /* even where pointing at the runs would do */
+    Ahead *ahead;
+
+    /* All or none. */
+    Cache *cache;
+    Ring *ring;
+    Worker *store;
+
+    bool keeps_copies;
+    bool warming;
 };
 
 /* For parsers: the CPU, and no cache. Starts no thread. NULL when memory is short. */
 Runtime *runtime_plain(void);
+
+/* Queues a job that writes to the cache. False if it was dropped. */
+bool runtime_store_later(const Reading *reading, Job *job, Range range);

@@ -24,6 +24,7 @@ struct Source {
     struct stat stat;
     Mapping *mapping;
     int fd; /* -1 past the budget: then the mapping holds the file, and it is checked by path */
+    bool settled;
     atomic_bool changed;
 };
 
@@ -64,6 +65,18 @@ static void require_regular(const Source *source)
                S_ISDIR(source->stat.st_mode) ? "a folder" : "a pipe, socket or device");
 }
 
+static bool settle(struct timespec changed)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    double age_ms =
+        ((double)now.tv_sec - (double)changed.tv_sec) * 1e3 + (double)(now.tv_nsec - changed.tv_nsec) / 1e6;
+    double wait_ms = (changed.tv_nsec ? FINE_TICK_MS : COARSE_TICK_MS) - age_ms;
+    if (wait_ms <= 0 || wait_ms > 2 * FINE_TICK_MS)
+        return wait_ms <= 0;
+    return nanosleep(&(struct timespec){0, (long)(wait_ms * 1e6)}, NULL) == 0;
+}
+
 Source *source_open(Arena *arena, const char *path, const char *name)
 {
     static pthread_once_t budget_set = PTHREAD_ONCE_INIT;
@@ -94,6 +107,7 @@ Source *source_open(Arena *arena, const char *path, const char *name)
     }
     if (!within_budget)
         close_descriptor(source);
+    source->settled = settle(source->stat.st_ctim);
     return source;
 }
 
@@ -189,16 +203,17 @@ void source_prefetch(const Source *source, uint64_t offset, uint64_t size)
         madvise(bytes + at, end - at < PREFETCH_STEP ? end - at : PREFETCH_STEP, MADV_WILLNEED);
 }
 
-bool source_settle(const Source *source, int patience_ms)
+void source_populate(const Source *source, uint64_t offset, uint64_t size)
 {
-    struct timespec changed = source->stat.st_ctim;
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    double age_ms =
-        ((double)now.tv_sec - (double)changed.tv_sec) * 1e3 + (double)(now.tv_nsec - changed.tv_nsec) / 1e6;
-    double wait_ms = (changed.tv_nsec ? FINE_TICK_MS : COARSE_TICK_MS) - age_ms;
-    if (wait_ms <= 0 || wait_ms > patience_ms)
-        return wait_ms <= 0;
-    long wait_us = (long)(wait_ms * 1e3) + 1;
-    return nanosleep(&(struct timespec){wait_us / 1000000, wait_us % 1000000 * 1000}, NULL) == 0;
+#ifdef MADV_POPULATE_READ
+    uint64_t skew = offset % (uint64_t)getpagesize();
+    madvise((char *)mapping_bytes(source->mapping) + offset - skew, skew + size, MADV_POPULATE_READ);
+#else
+    source_prefetch(source, offset, size);
+#endif
+}
+
+bool source_is_settled(const Source *source)
+{
+    return source->settled;
 }

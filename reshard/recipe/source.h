@@ -26,13 +26,15 @@ Mapping *source_mapping(const Source *source); /* NULL for an empty file */
 /* Copies a range without touching the mapping, whose faults read far more than a parser wants. */
 bool source_read(Source *source, uint64_t offset, size_t size, void *out, Error *error);
 
-/* Asks storage for a range, and does not wait for it. */
+/* The first asks storage for a range; the second also waits for it and maps its pages. */
 void source_prefetch(const Source *source, uint64_t offset, uint64_t size);
+void source_populate(const Source *source, uint64_t offset, uint64_t size);
 
 /* Whether all that was read until now was this version: fails with ESTALE if the file has changed, and with
  * EIO if a page could not be had. Deleting or replacing a file does not change it. */
 bool source_check(Source *source, Error *error);
 
-/* File times are coarse, so a write soon after the last one may not show in them. Returns whether every write
- * from now on will, after waiting for that if it takes no longer than `patience_ms`. */
-bool source_settle(const Source *source, int patience_ms);
+/* File times are coarse, so a write soon after the last one may not show in them. Opening waits that out
+ * where it takes milliseconds. False if it would have taken longer: then the times do not identify the
+ * content. */
+bool source_is_settled(const Source *source);

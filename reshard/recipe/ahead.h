@@ -1,0 +1,13 @@
+/* Read-ahead. Storage is asked early for what a sequential reader will want, and a spare core computes it.
+ * Both start at nothing and grow with what has been read. Private to this folder. */
+#pragma once
+
+#include "reshard/recipe/node.h"
+
+typedef struct Ahead Ahead;
+
+Ahead *ahead_open(Runtime *runtime, Error *error);
+void ahead_close(Ahead *ahead); /* accepts NULL */
+
+/* Call it before reading this range of a file. */
+void ahead_notice(Ahead *ahead, Reading *reading, Range range);
