@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "reshard/base/log.h"
 
 enum { OPERAND = 1 }; /* what getopt returns for one, when its letters start with '-' */
@@ -39,7 +39,7 @@ bool call_take_view_from(Call *call, const char *path, Error *error)
 {
     Options *options = &call->options;
     if (!options->has_view)
-        options->has_view = view_parse(path_name(path), &options->view, error);
+        options->has_view = view_parse(pathname_last(path), &options->view, error);
     return options->has_view || error->code == ENOENT;
 }
 

@@ -38,7 +38,7 @@ void progress_add(Progress *progress, uint64_t bytes)
 {
     if (!progress->shown || !bytes)
         return;
-    uint64_t done = progress->done += bytes;
+    uint64_t done = atomic_fetch_add(&progress->done, bytes) + bytes;
     int64_t now = milliseconds();
     int64_t due = progress->next_draw;
     if (now < due || !atomic_compare_exchange_strong(&progress->next_draw, &due, now + DRAW_INTERVAL))

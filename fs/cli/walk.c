@@ -1,7 +1,7 @@
 #include "fs/cli/walk.h"
 
 #include "fs/base/listing.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 
 typedef struct {
@@ -33,7 +33,7 @@ static bool visit(Walk *walk, const char *path, Error *error)
         return false;
     FOR_EACH(listed, names) {
         char child[PATH_MAX];
-        if (!path_join(child, path, listed->name, error) || !visit(walk, child, error))
+        if (!pathname_join(child, path, listed->name, error) || !visit(walk, child, error))
             return false;
     }
     return true;

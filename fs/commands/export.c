@@ -1,7 +1,7 @@
 #include "fs/export/export.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
-#include "fs/cli/checkpoint.h"
+#include "fs/cli/setup.h"
 #include "fs/commands/commands.h"
 
 static const char help[] =
@@ -18,14 +18,13 @@ static const char help[] =
 
 static bool export_to(const char *source, const char *path, const Options *options, Ranks ranks, Error *error)
 {
-    SCOPED(checkpoint) Checkpoint checkpoint = {0};
+    SCOPED(setup) Setup setup = {0};
     SCOPED(walk) Walk walk = {0};
-    return checkpoint_open(&checkpoint, source, options, error) &&
-           checkpoint_set_aside(&checkpoint, path, "the folder to export to", error) &&
-           engine_locate(checkpoint.engine, path, false, error) &&
-           checkpoint_start(&checkpoint, options, error) &&
-           walk_view(&walk, checkpoint.engine, &options->view, error) &&
-           export_walk(&walk, checkpoint.runtime, path, ranks, error);
+    return setup_open(&setup, source, options, error) &&
+           setup_exclude(&setup, path, "the folder to export to", error) &&
+           engine_locate(setup.engine, path, false, error) && setup_start(&setup, options, error) &&
+           walk_view(&walk, setup.engine, &options->view, error) &&
+           export_walk(&walk, setup.runtime, path, ranks, error);
 }
 
 static int run_export(Call *call)
@@ -33,7 +32,7 @@ static int run_export(Call *call)
     Options *options = &call->options;
     Error error;
     char path[PATH_MAX];
-    if (!path_resolve(path, call->operands.items[1], &error))
+    if (!pathname_resolve(path, call->operands.items[1], &error))
         return command_refuse(&error);
     if (!call_take_view_from(call, path, &error))
         return command_wrong_call(call->command, "the folder %s", error.message);

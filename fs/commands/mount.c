@@ -1,4 +1,4 @@
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/cli/detach.h"
 #include "fs/commands/commands.h"
 #include "fs/mount/point.h"

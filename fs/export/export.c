@@ -5,7 +5,7 @@
 #include <sys/statvfs.h>
 
 #include "fs/base/file.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/cli/progress.h"
 #include "fs/export/receipts.h"
@@ -130,7 +130,7 @@ static bool check_apart(const Walk *walk, const char *path, Error *error)
     const char *source = engine_root(walk->engine);
     for (size_t i = 0; i < walk->items.count; i++) {
         char landing[PATH_MAX];
-        if (!path_join(landing, path, walk->items.items[i].path, error))
+        if (!pathname_join(landing, path, walk->items.items[i].path, error))
             return false;
         if (!strcmp(landing, source))
             return error_set(error, EINVAL,
@@ -143,7 +143,7 @@ static bool make_target(const Walk *walk, const char *path, Error *error)
 {
     char parent[PATH_MAX];
     mode_t mode = (walk->items.items[0].stat.st_mode & 0777) | S_IRWXU;
-    return path_make_folder(path_parent(parent, path), error) &&
+    return pathname_make_folder(pathname_parent(parent, path), error) &&
            (!mkdir(path, mode) || errno == EEXIST || error_from_errno(error, "cannot create %s", path));
 }
 

@@ -7,7 +7,7 @@
 #include <sys/file.h>
 
 #include "fs/base/file.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "reshard/base/map.h"
 
@@ -18,7 +18,7 @@ typedef struct {
 
 static Draft draft_of(const Item *item)
 {
-    const char *name = path_name(item->path);
+    const char *name = pathname_last(item->path);
     Draft draft;
     snprintf(draft.path, sizeof draft.path, "%.*s.ckptfs-%016" PRIx64, (int)(name - item->path), item->path,
              hash_bytes(name, strlen(name)));

@@ -48,7 +48,7 @@ void reply_lookup(fuse_req_t request, Node *parent, const char *name)
     Caller caller;
     caller_of(request, &caller);
     Error error;
-    Node *node = tree_lookup(mount, &caller, parent, name, &error);
+    Node *node = lookup_name(mount, &caller, parent, name, &error);
     if (!node) {
         reply_error(request, &error);
         return;
@@ -63,7 +63,7 @@ void reply_stat(fuse_req_t request, Node *node)
     const Mount *mount = fuse_req_userdata(request);
     Error error;
     struct stat stat;
-    if (tree_stat(mount, node, &stat, &error))
+    if (lookup_stat(mount, node, &stat, &error))
         fuse_reply_attr(request, &stat, trusted_for(mount));
     else
         reply_error(request, &error);
@@ -109,7 +109,7 @@ static bool list_afresh(fuse_req_t request, fuse_ino_t id, OpenFolder *folder, E
     Caller caller;
     caller_of(request, &caller);
     drop_listing(&folder->listing);
-    return tree_list(mount, &caller, node_of(mount, id), &folder->listing, error);
+    return lookup_list(mount, &caller, node_of(mount, id), &folder->listing, error);
 }
 
 static void close_folder(OpenFolder *folder)

@@ -3,7 +3,7 @@
 
 #include <fuse_lowlevel.h>
 
-#include "fs/mount/tree.h"
+#include "fs/mount/lookup.h"
 
 void add_name_operations(struct fuse_lowlevel_ops *operations);  /* look-ups, attributes, listings */
 void add_xattr_operations(struct fuse_lowlevel_ops *operations); /* extended attributes */

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/vfs.h>
 
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 
 #ifndef FUSE_SUPER_MAGIC
@@ -23,7 +23,7 @@ static bool is_mount_root(const char *path, const struct stat *folder)
 {
     char above[PATH_MAX];
     struct stat parent;
-    return !stat(path_parent(above, path), &parent) && parent.st_dev != folder->st_dev;
+    return !stat(pathname_parent(above, path), &parent) && parent.st_dev != folder->st_dev;
 }
 
 bool point_resolve(char out[PATH_MAX], const char *path, Error *error)
@@ -55,7 +55,7 @@ static bool has_fusermount(void)
     char *rest;
     for (char *folder = strtok_r(folders, ":", &rest); folder; folder = strtok_r(NULL, ":", &rest)) {
         char program[PATH_MAX];
-        if (path_join(program, folder, "fusermount3", &(Error){0}) && !access(program, X_OK))
+        if (pathname_join(program, folder, "fusermount3", &(Error){0}) && !access(program, X_OK))
             return true;
     }
     return false;

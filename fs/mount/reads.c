@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 #include "fs/base/fail.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/mount/control.h"
 #include "fs/mount/operations.h"
@@ -51,7 +51,7 @@ static bool open_virtual(const Mount *mount, Node *node, struct fuse_file_info *
 {
     if (!node_open_in_view(node, error))
         return false;
-    Entry *entry = tree_entry(mount, node, error);
+    Entry *entry = lookup_entry(mount, node, error);
     if (!entry || !hold(file, (Handle){.entry = entry, .fd = -1}, error)) {
         entry_release(entry);
         node_close_in_view(node);
@@ -77,7 +77,7 @@ static bool open_saved(fuse_req_t request, Node *node, struct fuse_file_info *fi
 {
     Caller caller;
     caller_of(request, &caller);
-    SCOPED(fd) int reached = tree_reach(fuse_req_userdata(request), node, error);
+    SCOPED(fd) int reached = lookup_reach(fuse_req_userdata(request), node, error);
     int fd = reached < 0 ? -1 : change_open(&caller, reached, file->flags, error);
     return fd >= 0 && handle_saved(file, node, fd, error);
 }
@@ -87,7 +87,7 @@ static bool open_control(const Mount *mount, Node *node, struct fuse_file_info *
     char path[PATH_MAX];
     if (!node_path(node, "", path, error))
         return false;
-    char *text = control_text(mount, path_name(path));
+    char *text = control_text(mount, pathname_last(path));
     if (!text || !hold(file, (Handle){.text = text, .fd = -1}, error)) {
         free(text);
         return fail(error, ENOMEM);

@@ -7,32 +7,24 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "fs/base/path.h"
-#include "fs/cli/checkpoint.h"
+#include "fs/base/pathname.h"
+#include "fs/cli/setup.h"
 #include "fs/mount/operations.h"
 #include "fs/mount/point.h"
 
 enum { FEWEST_THREADS = 16, MOST_THREADS = 64 };
 
 struct Session {
-    Checkpoint checkpoint;
+    Setup setup;
     Mount mount;
     struct fuse_session *fuse;
     bool handles_signals;
 };
 
-static bool was_typed(const Options *options, const char *word)
-{
-    Strings ordinary = options->mount;
-    FOR_EACH(typed, ordinary)
-        if (!strcmp(*typed, word))
-            return true;
-    return false;
-}
-
 static bool serves_others(const Options *options)
 {
-    return !geteuid() || was_typed(options, "allow_other") || was_typed(options, "allow_root");
+    return !geteuid() || strings_contain(&options->mount, "allow_other") ||
+           strings_contain(&options->mount, "allow_root");
 }
 
 static bool is_for_libfuse(const char *option)
@@ -58,12 +50,12 @@ static bool is_for_libfuse(const char *option)
 static bool list_fuse_options(char **list, const char *source, const Options *options)
 {
     int failed = 0;
-    Strings ordinary = options->mount;
-    FOR_EACH(typed, ordinary)
+    FOR_EACH(typed, options->mount)
         if (is_for_libfuse(*typed))
             failed |= fuse_opt_add_opt_escaped(list, *typed);
     if (serves_others(options)) {
-        failed |= fuse_opt_add_opt(list, was_typed(options, "allow_root") ? "allow_root" : "allow_other");
+        failed |= fuse_opt_add_opt(list, strings_contain(&options->mount, "allow_root") ? "allow_root"
+                                                                                        : "allow_other");
         failed |= fuse_opt_add_opt(list, "default_permissions");
     }
     if (!options->save)
@@ -102,7 +94,7 @@ static bool attach(Session *session, const char *source, const char *point, Erro
 static bool check_reachable(const char *path, const char *role, const char *point, Error *error)
 {
     char resolved[PATH_MAX];
-    if (!path || !path_resolve(resolved, path, error) || !path_within(resolved, point))
+    if (!path || !pathname_resolve(resolved, path, error) || !pathname_within(resolved, point))
         return true;
     return error_set(error, EINVAL, "a mount on %s would cover %s, %s; choose another mount point", point,
                      role, resolved);
@@ -110,33 +102,33 @@ static bool check_reachable(const char *path, const char *role, const char *poin
 
 static bool resolve_save(Session *session, char save[PATH_MAX], Error *error)
 {
-    const char *root = engine_root(session->checkpoint.engine);
-    if (!path_resolve(save, session->mount.options->save, error) ||
-        !checkpoint_set_aside(&session->checkpoint, save, "the save folder", error))
+    const char *root = engine_root(session->setup.engine);
+    if (!pathname_resolve(save, session->mount.options->save, error) ||
+        !setup_exclude(&session->setup, save, "the save folder", error))
         return false;
-    return !path_within(root, save) ||
+    return !pathname_within(root, save) ||
            error_set(error, EINVAL, "save=%s holds the source, which is never written; choose another folder",
                      save);
 }
 
 static bool prepare(Session *session, const char *source, const char *point, Error *error)
 {
-    Checkpoint *checkpoint = &session->checkpoint;
+    Setup *setup = &session->setup;
     Mount *mount = &session->mount;
     const Options *options = mount->options;
     char save[PATH_MAX];
-    if (!checkpoint_open(checkpoint, source, options, error) ||
-        !check_reachable(engine_root(checkpoint->engine), "the source", point, error) ||
-        !check_reachable(options->runtime.cache_dir, "the cache folder", point, error) ||
+    if (!setup_open(setup, source, options, error) ||
+        !check_reachable(engine_root(setup->engine), "the source", point, error) ||
+        !check_reachable(*setup->cache ? setup->cache : NULL, "the cache folder", point, error) ||
         !check_reachable(options->save, "the save folder", point, error) ||
-        !checkpoint_set_aside(checkpoint, point, "the mount point", error) ||
+        !setup_exclude(setup, point, "the mount point", error) ||
         (options->save && !resolve_save(session, save, error)) ||
-        !engine_locate(checkpoint->engine, point, !options->has_view, error) ||
-        !checkpoint_start(checkpoint, options, error))
+        !engine_locate(setup->engine, point, !options->has_view, error) ||
+        !setup_start(setup, options, error))
         return false;
 
-    mount->engine = checkpoint->engine;
-    mount->runtime = checkpoint->runtime;
+    mount->engine = setup->engine;
+    mount->runtime = setup->runtime;
     if (options->save) {
         mount->overlay = overlay_open(save, mount->engine, mount->runtime, &options->view, error);
         if (!mount->overlay)
@@ -156,7 +148,7 @@ Session *session_open(const char *source, const char *point, const Options *opti
     }
     session->mount.options = options;
     char name[PATH_MAX];
-    if (prepare(session, source, point, error) && path_resolve(name, source, error) &&
+    if (prepare(session, source, point, error) && pathname_resolve(name, source, error) &&
         attach(session, name, point, error))
         return session;
     session_close(session);
@@ -197,6 +189,6 @@ void session_close(Session *session)
         fuse_session_destroy(session->fuse);
     nodes_free(session->mount.nodes);
     overlay_close(session->mount.overlay);
-    drop_checkpoint(&session->checkpoint);
+    drop_setup(&session->setup);
     free(session);
 }

@@ -72,7 +72,7 @@ static void on_symlink(fuse_req_t request, const char *target, fuse_ino_t parent
 static int reach_for_change(Change *change, bool emptied)
 {
     if (node_kind(change->node) == NODE_SAVED)
-        return tree_reach(change->mount, change->node, &change->error);
+        return lookup_reach(change->mount, change->node, &change->error);
     if (!(emptied ? copy_up_empty : copy_up)(change->overlay, change->path, &change->error))
         return -1;
     return overlay_reach(change->overlay, change->path, &change->error);
@@ -141,7 +141,7 @@ static bool replace(Change *change, Node *folder, const char *name, const char *
     Node *replaced = nodes_find(nodes, folder, name);
     int pin = -1;
     if (replaced && node_kind(replaced) == NODE_SAVED)
-        pin = tree_reach(change->mount, replaced, &change->error);
+        pin = lookup_reach(change->mount, replaced, &change->error);
     if (pin >= 0)
         node_pin(replaced, pin);
     bool renamed = change_rename(change->overlay, &change->caller, change->path, path, flags, &change->error);
@@ -215,7 +215,7 @@ static void on_readlink(fuse_req_t request, fuse_ino_t id)
     const Mount *mount = fuse_req_userdata(request);
     Error error;
     char target[PATH_MAX + 1] = "";
-    SCOPED(fd) int fd = tree_reach(mount, node_of(mount, id), &error);
+    SCOPED(fd) int fd = lookup_reach(mount, node_of(mount, id), &error);
     if (fd >= 0 && succeeded(readlinkat(fd, "", target, PATH_MAX), &error))
         fuse_reply_readlink(request, target);
     else

@@ -47,7 +47,7 @@ static void on_getxattr(fuse_req_t request, fuse_ino_t id, const char *name, siz
         return;
     }
     Error error;
-    SCOPED(entry) Entry *entry = tree_entry(mount, node, &error);
+    SCOPED(entry) Entry *entry = lookup_entry(mount, node, &error);
     char view[VIEW_NAME_SIZE];
     view_name(node_view(node), view);
     if (!entry)
@@ -68,7 +68,7 @@ static void on_listxattr(fuse_req_t request, fuse_ino_t id, size_t room)
     const Mount *mount = fuse_req_userdata(request);
     Node *node = node_of(mount, id);
     Error error;
-    SCOPED(entry) Entry *entry = node_kind(node) == NODE_VIRTUAL ? tree_entry(mount, node, &error) : NULL;
+    SCOPED(entry) Entry *entry = node_kind(node) == NODE_VIRTUAL ? lookup_entry(mount, node, &error) : NULL;
     if (entry)
         reply_value(request, names, sizeof names - (entry->rank ? 0 : sizeof RANK_ATTRIBUTE), room);
     else if (node_kind(node) == NODE_VIRTUAL)

@@ -4,10 +4,9 @@
 #include <stdio.h>
 
 #include "fs/base/fail.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/save/copy_up.h"
-#include "fs/save/tags.h"
 
 /* The only way to open, link or chmod an O_PATH descriptor. If that is of a symbolic link, it leads to the
  * link itself. */
@@ -38,7 +37,8 @@ static int open_flags(int flags)
 static int reach_parent(const Overlay *overlay, const char *path, Error *error)
 {
     char parent[PATH_MAX];
-    return copy_up(overlay, path_parent(parent, path), error) ? overlay_reach(overlay, parent, error) : -1;
+    return copy_up(overlay, pathname_parent(parent, path), error) ? overlay_reach(overlay, parent, error)
+                                                                  : -1;
 }
 
 int change_create(const Overlay *overlay, const Caller *caller, const char *path, int flags, mode_t mode,
@@ -48,7 +48,7 @@ int change_create(const Overlay *overlay, const Caller *caller, const char *path
     if (folder < 0)
         return -1;
     ACT_AS(caller);
-    int fd = openat(folder, path_name(path), open_flags(flags) | O_CREAT | O_EXCL, permitted(mode));
+    int fd = openat(folder, pathname_last(path), open_flags(flags) | O_CREAT | O_EXCL, permitted(mode));
     /* If another node was faster, the kernel must look at what it made. */
     if (fd < 0)
         fail(error, errno == EEXIST && !(flags & O_EXCL) ? ESTALE : errno);
@@ -70,7 +70,7 @@ bool change_make(const Overlay *overlay, const Caller *caller, const char *path,
     SCOPED(fd) int folder = reach_parent(overlay, path, error);
     if (folder < 0)
         return false;
-    const char *name = path_name(path);
+    const char *name = pathname_last(path);
     ACT_AS(caller);
     switch (making.mode & S_IFMT) {
     case 0:
@@ -104,9 +104,7 @@ static bool hide(const Overlay *overlay, const char *path, bool is_saved, Error 
     SCOPED(entry) Entry *entry = engine_lookup(overlay->engine, overlay->view, path, error);
     if (!entry && (error->code == ENOENT || error->code == ENOTDIR))
         return true;
-    char tag[PATH_MAX];
-    if (entry && is_saved && tags_folder_of(entry, path, tag) &&
-        !hidden_add(overlay->hidden, HIDE_SHARDS, tag, error))
+    if (entry && entry->tag && is_saved && !hidden_add(overlay->hidden, HIDE_SHARDS, entry->tag, error))
         return false;
     return hidden_add(overlay->hidden, HIDE_PATH, path, error);
 }
@@ -123,7 +121,7 @@ bool change_remove(const Overlay *overlay, const Caller *caller, const char *pat
     SCOPED(fd) int folder = reach_parent(overlay, path, error);
     ACT_AS(caller);
     return folder >= 0 &&
-           succeeded(unlinkat(folder, path_name(path), S_ISDIR(stat.st_mode) ? AT_REMOVEDIR : 0), error);
+           succeeded(unlinkat(folder, pathname_last(path), S_ISDIR(stat.st_mode) ? AT_REMOVEDIR : 0), error);
 }
 
 bool change_rename(const Overlay *overlay, const Caller *caller, const char *from, const char *to,
@@ -138,7 +136,7 @@ bool change_rename(const Overlay *overlay, const Caller *caller, const char *fro
     if (to_folder < 0 || !hide(overlay, from, true, error))
         return false;
     ACT_AS(caller);
-    return succeeded(renameat2(from_folder, path_name(from), to_folder, path_name(to), flags), error);
+    return succeeded(renameat2(from_folder, pathname_last(from), to_folder, pathname_last(to), flags), error);
 }
 
 bool change_attributes(const Caller *caller, int reached, const Attributes *attributes, Error *error)

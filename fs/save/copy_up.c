@@ -11,7 +11,7 @@
 
 #include "fs/base/fail.h"
 #include "fs/base/file.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/save/tags.h"
 
@@ -80,10 +80,10 @@ static bool draft_write(Draft *draft, const Overlay *overlay, const char *path, 
 static bool draft_publish(Draft *draft, const Overlay *overlay, const char *path, Error *error)
 {
     char parent[PATH_MAX];
-    SCOPED(fd) int folder = overlay_reach(overlay, path_parent(parent, path), error);
+    SCOPED(fd) int folder = overlay_reach(overlay, pathname_parent(parent, path), error);
     if (folder < 0)
         return false;
-    if (file_publish(draft->folder, draft->name, folder, path_name(path)) && errno != EEXIST)
+    if (file_publish(draft->folder, draft->name, folder, pathname_last(path)) && errno != EEXIST)
         return error_from_errno(error, "cannot copy %s to the save folder", path);
     return succeeded(file_sync_folder(folder), error);
 }
@@ -91,7 +91,7 @@ static bool draft_publish(Draft *draft, const Overlay *overlay, const char *path
 static bool copy_parent(const Overlay *overlay, const char *path, Error *error)
 {
     char parent[PATH_MAX];
-    return copy_up(overlay, path_parent(parent, path), error);
+    return copy_up(overlay, pathname_parent(parent, path), error);
 }
 
 static bool copy_one(const Overlay *overlay, const char *path, const Entry *entry, uint64_t size,
@@ -113,12 +113,12 @@ static bool list_shards(const Overlay *overlay, const char *tag, const char *fol
         char path[PATH_MAX];
         struct stat stat;
         SCOPED(entry) Entry *entry = NULL;
-        if (!path_join(path, folder, listed->name, error) ||
+        if (!pathname_join(path, folder, listed->name, error) ||
             !overlay_find(overlay, NULL, path, &stat, &entry, error))
             return false;
         if (S_ISDIR(stat.st_mode) && !strcmp(folder, tag) && !list_shards(overlay, tag, path, shards, error))
             return false;
-        if (entry && tags_include(tag, entry, path) && !listing_add(shards, path, S_IFREG, 0, error))
+        if (entry && tags_include(tag, entry) && !listing_add(shards, path, S_IFREG, 0, error))
             return false;
     }
     return true;
@@ -167,9 +167,8 @@ static bool copy_path(const Overlay *overlay, const char *path, bool with_bytes,
         return copy_one(overlay, path, entry, 0, error);
     if (!entry_is_current(entry))
         return fail(error, ESTALE);
-    char tag[PATH_MAX];
-    return tags_folder_of(entry, path, tag) ? copy_tag(overlay, tag, error)
-                                            : copy_one(overlay, path, entry, (uint64_t)stat.st_size, error);
+    return entry->tag ? copy_tag(overlay, entry->tag, error)
+                      : copy_one(overlay, path, entry, (uint64_t)stat.st_size, error);
 }
 
 bool copy_up(const Overlay *overlay, const char *path, Error *error)
@@ -194,7 +193,7 @@ bool copy_up_tree(const Overlay *overlay, const char *path, Error *error)
         return error->code == ENOTDIR;
     FOR_EACH(listed, names) {
         char child[PATH_MAX];
-        if (!path_join(child, path, listed->name, error) || !copy_up_tree(overlay, child, error))
+        if (!pathname_join(child, path, listed->name, error) || !copy_up_tree(overlay, child, error))
             return false;
     }
     return true;

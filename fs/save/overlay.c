@@ -5,14 +5,14 @@
 #include <string.h>
 
 #include "fs/base/fail.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/save/copy_up.h"
 #include "fs/save/tags.h"
 
 static bool open_folder(Overlay *overlay, const char *path, Error *error)
 {
-    if (!path_make_folder(path, error))
+    if (!pathname_make_folder(path, error))
         return false;
     overlay->folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (overlay->folder < 0 || faccessat(overlay->folder, ".", W_OK | X_OK, AT_EACCESS))
@@ -56,7 +56,7 @@ bool overlay_reserves(const char *path)
 int overlay_reach(const Overlay *overlay, const char *path, Error *error)
 {
     char names[PATH_MAX];
-    if (!path_join(names, "", *path ? path : ".", error))
+    if (!pathname_join(names, "", *path ? path : ".", error))
         return -1;
     int fd = -1;
     for (char *rest = names; rest;) {
@@ -119,7 +119,7 @@ bool overlay_find(const Overlay *overlay, const Caller *caller, const char *path
     *stat = (*entry)->stat;
     char parent[PATH_MAX];
     if (caller_is_trusted(caller) ||
-        check_view_folder(overlay, caller, path_parent(parent, path), X_OK, error))
+        check_view_folder(overlay, caller, pathname_parent(parent, path), X_OK, error))
         return true;
     entry_release(*entry);
     *entry = NULL;
@@ -150,7 +150,7 @@ static bool list_view(const Overlay *overlay, int saved, const char *path, Listi
         return false;
     FOR_EACH(listed, names) {
         char child[PATH_MAX];
-        if (!path_join(child, path, listed->name, error))
+        if (!pathname_join(child, path, listed->name, error))
             return false;
         if (overlay_reserves(child) || hidden_has(overlay->hidden, HIDE_PATH, child) ||
             (saved >= 0 && !fstatat(saved, listed->name, &(struct stat){0}, AT_SYMLINK_NOFOLLOW)))

@@ -3,26 +3,15 @@
 #include <string.h>
 
 #include "fs/base/fail.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 
 /* A shard lies in its tag, or in a rank's folder there. */
 enum { SHARD_DEPTH = 2 };
 
-const char *tags_folder_of(const Entry *entry, const char *path, char out[PATH_MAX])
+bool tags_include(const char *tag, const Entry *entry)
 {
-    static const char rank_folder[] = "mp_rank_";
-    if (!entry->rank)
-        return NULL;
-    char folder[PATH_MAX];
-    path_parent(folder, path);
-    return path_parent(out, strncmp(path_name(folder), rank_folder, strlen(rank_folder)) ? path : folder);
-}
-
-bool tags_include(const char *tag, const Entry *entry, const char *path)
-{
-    char own[PATH_MAX];
-    return tags_folder_of(entry, path, own) && !strcmp(own, tag);
+    return entry->tag && !strcmp(entry->tag, tag);
 }
 
 /* Sets `*found` if DIR has, within `depth` names of `path`, a file where the view has a shard of `tag`. */
@@ -35,7 +24,7 @@ static bool find_saved_shard(const Overlay *overlay, const char *tag, const char
         return error->code == ENOENT || error->code == ENOTDIR;
     for (size_t i = 0; i < saved.count && !*found; i++) {
         char child[PATH_MAX];
-        if (!path_join(child, path, saved.items[i].name, error))
+        if (!pathname_join(child, path, saved.items[i].name, error))
             return false;
         if (depth == 1 && saved.items[i].type == S_IFDIR)
             continue;
@@ -43,8 +32,8 @@ static bool find_saved_shard(const Overlay *overlay, const char *tag, const char
         /* A name that the view cannot present has no shards to mix with, unless the want is our own. */
         if (!entry && (error->code == ENOMEM || error->code == EMFILE || error->code == ENFILE))
             return false;
-        if (entry && entry->rank) {
-            *found = tags_include(tag, entry, child);
+        if (entry && entry->tag) {
+            *found = tags_include(tag, entry);
             break;
         }
         if (entry && S_ISDIR(entry->stat.st_mode) && depth > 1 &&
@@ -67,10 +56,10 @@ static bool holds_only_shards_of(const Overlay *overlay, const char *tag, const 
     *only = listing_add_view(&names, overlay->engine, overlay->view, path, error) && names.count;
     for (size_t i = 0; i < names.count && *only; i++) {
         char child[PATH_MAX];
-        if (!path_join(child, path, names.items[i].name, error))
+        if (!pathname_join(child, path, names.items[i].name, error))
             return false;
         SCOPED(entry) Entry *entry = engine_lookup(overlay->engine, overlay->view, child, error);
-        *only = entry && tags_include(tag, entry, child);
+        *only = entry && tags_include(tag, entry);
     }
     return true;
 }
@@ -78,11 +67,11 @@ static bool holds_only_shards_of(const Overlay *overlay, const char *tag, const 
 bool tags_check_shown(const Overlay *overlay, const char *path, const Entry *entry, Error *error)
 {
     bool hidden = false;
-    char tag[PATH_MAX];
-    if (tags_folder_of(entry, path, tag) && !is_saved(overlay, tag, &hidden, error))
+    if (entry->tag && !is_saved(overlay, entry->tag, &hidden, error))
         return false;
     if (S_ISDIR(entry->stat.st_mode)) {
-        if (!is_saved(overlay, path_parent(tag, path), &hidden, error) ||
+        char tag[PATH_MAX];
+        if (!is_saved(overlay, pathname_parent(tag, path), &hidden, error) ||
             (hidden && !holds_only_shards_of(overlay, tag, path, &hidden, error)))
             return false;
     }
@@ -93,5 +82,5 @@ bool tags_may_hide_in(const Overlay *overlay, const char *folder, bool *may, Err
 {
     char parent[PATH_MAX];
     return is_saved(overlay, folder, may, error) &&
-           (*may || !*folder || is_saved(overlay, path_parent(parent, folder), may, error));
+           (*may || !*folder || is_saved(overlay, pathname_parent(parent, folder), may, error));
 }

@@ -5,13 +5,10 @@
  */
 #pragma once
 
-#include <limits.h>
-
 #include "fs/save/overlay.h"
 
-/* The tag folder of the shard at `path`, stored in `out`; NULL if `entry` is no shard. */
-const char *tags_folder_of(const Entry *entry, const char *path, char out[PATH_MAX]);
-bool tags_include(const char *tag, const Entry *entry, const char *path);
+/* Whether `entry` is a shard of this tag. */
+bool tags_include(const char *tag, const Entry *entry);
 
 /* Fails with ENOENT if the view's `entry` is a shard of a saved tag, or a folder of nothing but those. */
 bool tags_check_shown(const Overlay *overlay, const char *path, const Entry *entry, Error *error);

@@ -1,10 +1,10 @@
-#include "fs/mount/tree.h"
+#include "fs/mount/lookup.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "fs/base/fail.h"
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/mount/control.h"
 #include "reshard/base/map.h"
@@ -75,7 +75,7 @@ static bool find_control(const char *name, const char *path, Finding *finding, E
     return true;
 }
 
-Node *tree_lookup(const Mount *mount, const Caller *caller, Node *parent, const char *name, Error *error)
+Node *lookup_name(const Mount *mount, const Caller *caller, Node *parent, const char *name, Error *error)
 {
     char path[PATH_MAX];
     if (!node_path(parent, name, path, error))
@@ -117,12 +117,12 @@ static bool stat_folder(const Mount *mount, Node *node, struct stat *stat, Error
     return finding.kind == NODE_FOLDER || fail(error, ESTALE);
 }
 
-bool tree_stat(const Mount *mount, Node *node, struct stat *stat, Error *error)
+bool lookup_stat(const Mount *mount, Node *node, struct stat *stat, Error *error)
 {
     if (node_kind(node) == NODE_FOLDER || node_kind(node) == NODE_VIEWS)
         return stat_folder(mount, node, stat, error);
     if (node_kind(node) == NODE_SAVED) {
-        SCOPED(fd) int fd = tree_reach(mount, node, error);
+        SCOPED(fd) int fd = lookup_reach(mount, node, error);
         return fd >= 0 && succeeded(fstat(fd, stat), error);
     }
     *stat = node_stat(node);
@@ -157,20 +157,20 @@ static bool list_names(const Mount *mount, const Caller *caller, Node *folder, c
     return listing_add_view(listing, mount->engine, node_view(folder), path, error);
 }
 
-bool tree_list(const Mount *mount, const Caller *caller, Node *folder, Listing *listing, Error *error)
+bool lookup_list(const Mount *mount, const Caller *caller, Node *folder, Listing *listing, Error *error)
 {
     const View *view = node_kind(folder) == NODE_CONTROL ? NULL : node_view(folder);
     char path[PATH_MAX];
     char other[PATH_MAX];
     if (!node_path(folder, "", path, error) ||
         !listing_add(listing, ".", S_IFDIR, inode_of(view, path), error) ||
-        !listing_add(listing, "..", S_IFDIR, inode_of(view, path_parent(other, path)), error) ||
+        !listing_add(listing, "..", S_IFDIR, inode_of(view, pathname_parent(other, path)), error) ||
         !list_names(mount, caller, folder, path, listing, error))
         return false;
     FOR_EACH(listed, *listing) {
         if (listed->inode)
             continue;
-        if (!path_join(other, path, listed->name, error))
+        if (!pathname_join(other, path, listed->name, error))
             return false;
         listed->inode = inode_of(view, other);
     }
@@ -184,7 +184,7 @@ static void go_stale_if_gone(Error *error)
         fail(error, ESTALE);
 }
 
-Entry *tree_entry(const Mount *mount, Node *node, Error *error)
+Entry *lookup_entry(const Mount *mount, Node *node, Error *error)
 {
     char path[PATH_MAX];
     Entry *entry = NULL;
@@ -216,7 +216,7 @@ static int reach_by_name(const Mount *mount, Node *node, Error *error)
     return -1;
 }
 
-int tree_reach(const Mount *mount, Node *node, Error *error)
+int lookup_reach(const Mount *mount, Node *node, Error *error)
 {
     int fd = node_pinned(node);
     if (fd < 0)

@@ -1,4 +1,4 @@
-#include "fs/base/path.h"
+#include "fs/base/pathname.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -6,22 +6,22 @@
 #include <string.h>
 #include <sys/stat.h>
 
-bool path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error)
+bool pathname_join(char out[PATH_MAX], const char *folder, const char *name, Error *error)
 {
     bool slash = *folder && *name && strcmp(folder, "/") != 0;
     return snprintf(out, PATH_MAX, "%s%s%s", folder, slash ? "/" : "", name) < PATH_MAX ||
            error_set(error, ENAMETOOLONG, "the path of %.255s is too long", name);
 }
 
-const char *path_name(const char *path)
+const char *pathname_last(const char *path)
 {
     const char *slash = strrchr(path, '/');
     return slash ? slash + 1 : path;
 }
 
-char *path_parent(char out[PATH_MAX], const char *path)
+char *pathname_parent(char out[PATH_MAX], const char *path)
 {
-    int length = (int)(path_name(path) - path);
+    int length = (int)(pathname_last(path) - path);
     snprintf(out, PATH_MAX, "%.*s", length > 1 ? length - 1 : length, path);
     return out;
 }
@@ -30,7 +30,7 @@ char *path_parent(char out[PATH_MAX], const char *path)
 static bool resolve_step(char folder[PATH_MAX], const char *name, Error *error)
 {
     char joined[PATH_MAX];
-    if (!path_join(joined, folder, name, error))
+    if (!pathname_join(joined, folder, name, error))
         return false;
     if (realpath(joined, folder))
         return true;
@@ -40,10 +40,10 @@ static bool resolve_step(char folder[PATH_MAX], const char *name, Error *error)
     return true;
 }
 
-bool path_resolve(char out[PATH_MAX], const char *path, Error *error)
+bool pathname_resolve(char out[PATH_MAX], const char *path, Error *error)
 {
     char names[PATH_MAX];
-    if (!path_join(names, "", path, error))
+    if (!pathname_join(names, "", path, error))
         return false;
     if (!realpath(*path == '/' ? "/" : ".", out))
         return error_from_errno(error, "cannot find the working folder");
@@ -54,13 +54,13 @@ bool path_resolve(char out[PATH_MAX], const char *path, Error *error)
     return true;
 }
 
-bool path_within(const char *path, const char *folder)
+bool pathname_within(const char *path, const char *folder)
 {
     size_t length = strcmp(folder, "/") ? strlen(folder) : 0;
     return !strncmp(path, folder, length) && (path[length] == '/' || !path[length]);
 }
 
-bool path_make_folder(const char *path, Error *error)
+bool pathname_make_folder(const char *path, Error *error)
 {
     for (const char *end = path; *end;) {
         end = strchrnul(end + 1, '/');

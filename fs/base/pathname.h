@@ -6,17 +6,17 @@
 #include "reshard/base/error.h"
 
 /* Fails with ENAMETOOLONG. */
-bool path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error);
+bool pathname_join(char out[PATH_MAX], const char *folder, const char *name, Error *error);
 
 /* Stores all but the last name, and returns `out`. */
-char *path_parent(char out[PATH_MAX], const char *path);
-const char *path_name(const char *path);
+char *pathname_parent(char out[PATH_MAX], const char *path);
+const char *pathname_last(const char *path);
 
 /* Like realpath(), but the last names need not exist. */
-bool path_resolve(char out[PATH_MAX], const char *path, Error *error);
+bool pathname_resolve(char out[PATH_MAX], const char *path, Error *error);
 
 /* Whether `path` is `folder` or lies below it. Both are resolved. */
-bool path_within(const char *path, const char *folder);
+bool pathname_within(const char *path, const char *folder);
 
 /* Like `mkdir -p`, for a resolved path. */
-bool path_make_folder(const char *path, Error *error);
+bool pathname_make_folder(const char *path, Error *error);

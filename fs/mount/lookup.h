@@ -4,15 +4,15 @@
 #include "fs/mount/mount.h"
 
 /* Looks a name up, and counts one look-up of its node. */
-Node *tree_lookup(const Mount *mount, const Caller *caller, Node *parent, const char *name, Error *error);
+Node *lookup_name(const Mount *mount, const Caller *caller, Node *parent, const char *name, Error *error);
 
-bool tree_stat(const Mount *mount, Node *node, struct stat *stat, Error *error);
+bool lookup_stat(const Mount *mount, Node *node, struct stat *stat, Error *error);
 
 /* Adds a folder's names, with "." and "..", and with their inode numbers. */
-bool tree_list(const Mount *mount, const Caller *caller, Node *folder, Listing *listing, Error *error);
+bool lookup_list(const Mount *mount, const Caller *caller, Node *folder, Listing *listing, Error *error);
 
 /* The entry behind a virtual file, for the caller to release. ESTALE if its name now means something else. */
-Entry *tree_entry(const Mount *mount, Node *node, Error *error);
+Entry *lookup_entry(const Mount *mount, Node *node, Error *error);
 
 /* A descriptor, perhaps only an O_PATH one, of a saved file. ESTALE if it is gone. */
-int tree_reach(const Mount *mount, Node *node, Error *error);
+int lookup_reach(const Mount *mount, Node *node, Error *error);
