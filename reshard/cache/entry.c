@@ -5,6 +5,7 @@
  * Each CRC covers the header, the chunk's index and the chunk, so no chunk passes in another place. It is
  * written as a draft and renamed. It is not synced: what a power cut leaves fails the checks.
  */
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <libdeflate.h>
@@ -124,7 +125,10 @@ static int open_draft(const CacheEntry *entry, int folder, Name *name)
     int fd = folder_open_file(folder, name->text, O_WRONLY | O_CREAT | O_EXCL);
     if (fd < 0 || (flock(fd, LOCK_EX) == 0 && ftruncate(fd, (off_t)file_size(entry)) == 0))
         return fd;
-    close_scoped(&fd);
+    int cause = errno;
+    close(fd);
+    unlinkat(folder, name->text, 0);
+    errno = cause;
     return -1;
 }
 
