@@ -19,6 +19,7 @@ typedef struct {
     Once looked_up;
     atomic_bool stored;
     atomic_bool queued;
+    atomic_bool end_was_read;
     bool has_key; /* the key never changes once it is set, and is set before `stored` */
     Key key;
     uint64_t first_chunk; /* its number in the ring */
@@ -132,13 +133,19 @@ static void store(Reading *reading, Range range)
     if (!unit->stored && !reading_goes_on(reading))
         return;
     unit->missed_bytes = 0;
+    unit->end_was_read = false;
     unit->queued = false;
 }
 
-static void count_miss(Reading *reading, Unit *unit, uint64_t size)
+/* The count alone would reach the size early when many readers are at work, and set the store to compute too.
+ */
+static void count_miss(Reading *reading, Unit *unit, Range range)
 {
     stats.cache_misses++;
-    if ((unit->missed_bytes += size) >= unit->node.size && !atomic_exchange(&unit->queued, true) &&
+    if (range.offset + range.size == unit->node.size)
+        unit->end_was_read = true;
+    bool read_whole = (unit->missed_bytes += range.size) >= unit->node.size && unit->end_was_read;
+    if (read_whole && !atomic_exchange(&unit->queued, true) &&
         !runtime_store_later(reading, store, range_all(&unit->node)))
         unit->queued = false;
 }
@@ -183,7 +190,7 @@ static bool unit_read(Reading *reading, Range range, Output *out)
     if (was_stored && unit->stored)
         stats.cache_hits++;
     else
-        count_miss(reading, unit, range.size);
+        count_miss(reading, unit, range);
     return true;
 }
 
