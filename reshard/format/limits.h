@@ -13,6 +13,17 @@ enum {
     /* Python gives up pickling at a depth of some thousands. */
     MAX_NESTING = 20000,
 
+    /* A module's, class's or folder's name; a storage's key. */
+    MAX_NAME_BYTES = 1024,
+    MAX_KEY_BYTES = 64,
+
+    /* A pickle can use a long string again in two bytes. This bounds the bytes of all its keys and names,
+     * each use counted, over its own size. */
+    MAX_REUSE = 64,
+
+    /* Opcodes written a second time because a cycle runs through a tuple. */
+    MAX_REMADE = 1 << 20,
+
     MAX_ZIP_RECORDS = 1 << 20,
     MAX_ZIP_DIRECTORY_BYTES = 256 << 20,
 

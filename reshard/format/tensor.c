@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "reshard/format/diagnose.h"
+
 enum { STORAGE, OFFSET, SIZE, STRIDE, REQUIRES_GRAD, HOOKS, DTYPE };
 enum { PARAMETER_TENSOR, PARAMETER_REQUIRES_GRAD };
 
@@ -91,8 +93,7 @@ static bool lies_within_storage(const Tensor *tensor)
     return (uint64_t)last < recipe_size(tensor->storage->data) / tensor->dtype->size;
 }
 
-/* Whether shape_elements() accepts it. */
-static bool is_countable(const Shape *shape)
+bool shape_is_possible(const Shape *shape)
 {
     double product = 1;
     for (int64_t axis = 0; axis < shape->axes; axis++)
@@ -104,15 +105,14 @@ static void read_geometry(Arena *arena, Tensor *tensor, const Object *arguments,
 {
     Shape strides;
     if (!object_integer(object_at(arguments, OFFSET), &tensor->offset) || tensor->offset < 0 ||
-        !object_shape(object_at(arguments, SIZE), &tensor->shape) || !is_countable(&tensor->shape) ||
+        !object_shape(object_at(arguments, SIZE), &tensor->shape) || !shape_is_possible(&tensor->shape) ||
         !object_shape(object_at(arguments, STRIDE), &strides) || strides.axes != tensor->shape.axes)
-        refuse("%s is damaged: a tensor has an impossible shape, stride or offset; copy it again", name);
+        refuse_damaged(name, "a tensor has an impossible shape, stride or offset");
     memcpy(tensor->stride, strides.size, sizeof tensor->stride);
     if (!lies_within_storage(tensor))
-        refuse("%s is damaged: a %s tensor of shape %s reaches past the %" PRIu64
-               " bytes of its storage; copy it again",
-               name, tensor->dtype->name, shape_text(arena, &tensor->shape),
-               recipe_size(tensor->storage->data));
+        refuse_damaged(name, "a %s tensor of shape %s reaches past the %" PRIu64 " bytes of its storage",
+                       tensor->dtype->name, shape_text(arena, &tensor->shape),
+                       recipe_size(tensor->storage->data));
 }
 
 static int rebuild_version(const Object *callable)

@@ -18,5 +18,8 @@ enum { SUBCLASS_FUNCTION, SUBCLASS_TYPE, SUBCLASS_TENSOR, SUBCLASS_STATE, SUBCLA
 
 bool tensor_is_subclass(const Object *object);
 
+/* Whether shape_elements() would accept a shape that object_shape() gave. */
+bool shape_is_possible(const Shape *shape);
+
 /* What stands for this call in a graph. Refuses a tensor that reaches outside its storage. */
 Object *tensor_from_call(Arena *arena, Object *callable, Object *arguments, const char *name);

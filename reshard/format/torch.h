@@ -12,8 +12,8 @@ typedef struct {
  * is checked to lie within its storage. `name` is for messages. */
 Document torch_read(Arena *arena, const Recipe *file, const char *name);
 
-/* Lays out a zip archive. The bytes depend on nothing but the graph's content and its sharing of mutable
- * objects. Storages are placed on the CPU. Without `crc` their CRCs are zero. */
+/* Lays out a zip archive. The bytes depend on nothing but the graph's content and its sharing of containers,
+ * tensors and storages. Storages are placed on the CPU. Without `crc` their CRCs are zero. */
 const Recipe *torch_write(Arena *arena, Document document, bool crc);
 
 /* Parses a bare pickle. */

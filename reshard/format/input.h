@@ -1,0 +1,22 @@
+/* A pickle's bytes, taken in order: from memory, or from a file in which no one knows where it ends. */
+#pragma once
+
+#include "reshard/recipe/recipe.h"
+
+typedef struct {
+    const char *name; /* for messages */
+    Arena *arena;     /* holds what is fetched from `file` */
+    const Recipe *file;
+    uint64_t size;
+    uint64_t offset;  /* of the next byte */
+    const char *next; /* bytes at hand, from `offset` on */
+    size_t at_hand;
+} Input;
+
+Input input_from_memory(const char *bytes, size_t size, const char *name);
+Input input_from_file(Arena *arena, const Recipe *file, const char *name);
+
+/* Each refuses at the end of the input, and past MAX_PICKLE_BYTES. */
+const char *input_take(Input *input, uint64_t size);
+uint64_t input_number(Input *input, size_t size);                 /* little-endian */
+const char *input_line(Input *input, Arena *arena, size_t *size); /* a copy, without the newline */

@@ -1,0 +1,20 @@
+/* Pickles, with the persistent ids through which torch refers to storages. */
+#pragma once
+
+#include "reshard/format/input.h"
+#include "reshard/format/torch.h"
+
+/* Gives the object that a persistent id stands for. `id` lasts until the parse ends. A STORAGE is kept as it
+ * is, so it has to be in the document's arena. */
+typedef Object *(*Resolver)(void *context, const Object *id);
+
+/* Parses one pickle and leaves `input` just past it. `resolve` may be NULL. */
+Document pickle_parse(Arena *arena, Input *input, Resolver resolve, void *context);
+
+typedef struct {
+    Buffer bytes;
+    Objects storages; /* in order of first use; each one's key is its position */
+} Pickle;
+
+/* Uses an opcode that weights_only=True refuses only for an object that cannot have been pickled without. */
+Pickle pickle_write(Arena *arena, Document document);

@@ -1,0 +1,200 @@
+/*  0  the header's length N, in 8 bytes
+ *  8  N bytes of JSON: {"name": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}, ...}
+ *     the tensors, with no gap or overlap; offsets count from here
+ */
+#include "reshard/format/safetensors.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "reshard/format/bytes.h"
+#include "reshard/format/diagnose.h"
+#include "reshard/format/json.h"
+#include "reshard/format/limits.h"
+#include "reshard/format/tensor.h"
+#include "reshard/format/utf8.h"
+
+enum { LENGTH_SIZE = 8, WIDEST_ITEM = 8 };
+
+static const char METADATA[] = "__metadata__";
+
+typedef struct {
+    const char *name;
+    const DType *dtype;
+    Shape shape;
+    int64_t begin;
+    int64_t end;
+    size_t position; /* in the header */
+} Entry;
+
+static Entry read_entry(const Member *member, size_t position, const char *name)
+{
+    Entry entry = {.name = member->key->bytes, .position = position};
+    const char *code = object_text(object_get(member->value, "dtype"));
+    const Object *offsets = object_get(member->value, "data_offsets");
+    const Object *shape = object_get(member->value, "shape");
+    if (object_is_sequence(shape) && shape->items.count > MAX_AXES)
+        refuse_over_limit(name, MAX_AXES, "axes in one tensor");
+    if (!code || !object_shape(shape, &entry.shape) || !shape_is_possible(&entry.shape) ||
+        !object_integer(object_at(offsets, 0), &entry.begin) ||
+        !object_integer(object_at(offsets, 1), &entry.end) || entry.begin < 0 || entry.end < entry.begin)
+        refuse_damaged(name, "tensor %s has an impossible type, shape or place", entry.name);
+    entry.dtype = dtype_of_safetensors(code);
+    if (!entry.dtype)
+        refuse(
+            "%s holds %s as %s, a type that is unknown or fills no whole bytes; convert it and save it again",
+            name, entry.name, code);
+    if (entry.end - entry.begin != shape_elements(&entry.shape) * entry.dtype->size)
+        refuse_damaged(name, "the bytes of tensor %s do not match its shape", entry.name);
+    return entry;
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const Entry *a = left, *b = right;
+    if (a->begin != b->begin)
+        return a->begin < b->begin ? -1 : 1;
+    if (a->end != b->end)
+        return a->end < b->end ? -1 : 1;
+    return (a->position > b->position) - (a->position < b->position);
+}
+
+/* Stores the offset at which the data starts. */
+static const Object *read_header(Arena *arena, const Recipe *file, const char *name, uint64_t *start)
+{
+    if (format_of(file) != FORMAT_SAFETENSORS)
+        refuse_foreign(file, name, "safetensors");
+    uint8_t length[LENGTH_SIZE];
+    recipe_fetch(file, 0, sizeof length, length);
+    uint64_t size = little_endian(length, sizeof length);
+    if (size > MAX_JSON_BYTES)
+        refuse_over_limit(name, MAX_JSON_BYTES, "bytes of header");
+    *start = LENGTH_SIZE + size;
+    if (*start > recipe_size(file))
+        refuse_cut_off(name, "it ends within its header");
+    const char *text = recipe_load(arena, recipe_slice(arena, file, LENGTH_SIZE, size));
+    return json_read(arena, text, size, arena_printf(arena, "the header of %s", name), NULL);
+}
+
+Object *safetensors_read(Arena *arena, const Recipe *file, const char *name)
+{
+    Arena *scratch = arena_child(arena);
+    uint64_t start;
+    const Object *header = read_header(scratch, file, name, &start);
+    Entry *entries = NEW_ARRAY(scratch, Entry, header->members.count);
+    size_t count = 0;
+    for (size_t i = 0; i < header->members.count; i++)
+        if (strcmp(header->members.items[i].key->bytes, METADATA) != 0)
+            entries[count++] = read_entry(&header->members.items[i], i, name);
+    qsort(entries, count, sizeof *entries, by_place);
+
+    Object *tensors = object_container(arena, OBJECT_DICT);
+    uint64_t offset = start;
+    for (const Entry *entry = entries; entry < entries + count; entry++) {
+        uint64_t size = (uint64_t)(entry->end - entry->begin);
+        if ((uint64_t)entry->begin != offset - start)
+            refuse_damaged(name, "tensor %s overlaps another, or follows a gap", entry->name);
+        if (size > recipe_size(file) - offset)
+            refuse_cut_off(name, "it ends within tensor %s", entry->name);
+        Object *storage = object_storage(arena, entry->dtype, recipe_slice(arena, file, offset, size));
+        object_set(arena, tensors, entry->name, object_tensor(arena, storage, &entry->shape));
+        offset += size;
+    }
+    if (offset != recipe_size(file))
+        refuse_damaged(name, "%" PRIu64 " bytes follow its last tensor", recipe_size(file) - offset);
+    arena_clear(scratch);
+    return tensors;
+}
+
+static bool is_valid_name(const Object *key)
+{
+    const char *text = object_text(key);
+    if (!text || !strcmp(text, METADATA))
+        return false;
+    while (*text && utf8_length(text))
+        text += utf8_length(text);
+    return text == key->bytes + key->size;
+}
+
+static bool fills_storage(const Tensor *tensor)
+{
+    int64_t elements = shape_elements(&tensor->shape);
+    if ((uint64_t)elements * tensor->dtype->size != recipe_size(tensor->storage->data))
+        return false;
+    for (int64_t axis = tensor->shape.axes - 1, stride = 1; elements && axis >= 0; axis--) {
+        if (tensor->shape.size[axis] > 1 && tensor->stride[axis] != stride)
+            return false;
+        stride *= tensor->shape.size[axis];
+    }
+    return true;
+}
+
+static const Tensor *storable_tensor(const Member *member)
+{
+    if (!is_valid_name(member->key))
+        refuse("safetensors cannot hold a tensor whose name is %s or is not text; rename it", METADATA);
+    const Tensor *tensor = object_as_tensor(member->value);
+    if (!tensor || tensor->flags || !fills_storage(tensor))
+        refuse("safetensors cannot hold %s, which is not a plain contiguous tensor", member->key->bytes);
+    if (!tensor->dtype->safetensors)
+        refuse("safetensors cannot hold %s, which is of type %s", member->key->bytes, tensor->dtype->name);
+    return tensor;
+}
+
+static Object *list_of(Arena *arena, const int64_t *numbers, int64_t count)
+{
+    Object *list = object_container(arena, OBJECT_LIST);
+    for (int64_t i = 0; i < count; i++)
+        object_append(arena, list, object_int(arena, numbers[i]));
+    return list;
+}
+
+static Object *describe(Arena *arena, const Tensor *tensor, const int64_t offsets[2])
+{
+    Object *entry = object_container(arena, OBJECT_DICT);
+    object_set(arena, entry, "dtype", object_string(arena, tensor->dtype->safetensors));
+    object_set(arena, entry, "shape", list_of(arena, tensor->shape.size, tensor->shape.axes));
+    object_set(arena, entry, "data_offsets", list_of(arena, offsets, 2));
+    return entry;
+}
+
+static const Recipe *header_recipe(Arena *arena, Arena *scratch, const Object *header)
+{
+    const char *json = json_write_compact(scratch, header);
+    size_t padding = -strlen(json) % WIDEST_ITEM;
+    Buffer bytes = {0};
+    append_little_endian(scratch, &bytes, strlen(json) + padding, LENGTH_SIZE);
+    buffer_printf(scratch, &bytes, "%s%*s", json, (int)padding, "");
+    return recipe_literal(arena, bytes.items, bytes.count);
+}
+
+const Recipe *safetensors_write(Arena *arena, const Object *tensors)
+{
+    Arena *scratch = arena_child(arena);
+    Object *header = object_container(scratch, OBJECT_DICT);
+    Object *metadata = object_container(scratch, OBJECT_DICT);
+    object_set(scratch, metadata, "format", object_string(scratch, "pt"));
+    object_set(scratch, header, METADATA, metadata);
+
+    VECTOR(const Recipe *) parts = {0};
+    PUSH(scratch, parts, NULL); /* the header's place */
+    int64_t end = 0;
+    /* Wider types go first, which aligns every tensor with no padding. */
+    for (int width = WIDEST_ITEM; width; width /= 2) {
+        for (size_t i = 0; i < tensors->members.count; i++) {
+            const Member *member = &tensors->members.items[i];
+            const Tensor *tensor = storable_tensor(member);
+            if (tensor->dtype->size != width)
+                continue;
+            int64_t begin = end;
+            if (__builtin_add_overflow(begin, recipe_size(tensor->storage->data), &end))
+                refuse("the tensors are too large for one file");
+            object_put(scratch, header, member->key, describe(scratch, tensor, (int64_t[]){begin, end}));
+            PUSH(scratch, parts, recipe_cached(arena, tensor->storage->data));
+        }
+    }
+    parts.items[0] = header_recipe(arena, scratch, header);
+    const Recipe *file = recipe_concat(arena, parts.items, parts.count);
+    arena_clear(scratch);
+    return file;
+}

@@ -1,0 +1,74 @@
+/* Zip archives, as far as torch uses them and re-packing tools change them.
+ *
+ *   local header, data, [descriptor]    for each record
+ *   directory entry                     for each record
+ *   [zip64 end, zip64 locator], end
+ */
+#pragma once
+
+#include "reshard/base/map.h"
+#include "reshard/recipe/recipe.h"
+
+enum {
+    ZIP_LOCAL_SIGNATURE = 0x04034b50,
+    ZIP_DESCRIPTOR_SIGNATURE = 0x08074b50,
+    ZIP_ENTRY_SIGNATURE = 0x02014b50,
+    ZIP64_END_SIGNATURE = 0x06064b50,
+    ZIP64_LOCATOR_SIGNATURE = 0x07064b50,
+    ZIP_END_SIGNATURE = 0x06054b50,
+};
+
+/* Sizes of the fixed parts. */
+enum {
+    ZIP_LOCAL_SIZE = 30,
+    ZIP_ENTRY_SIZE = 46,
+    ZIP64_END_SIZE = 56,
+    ZIP64_LOCATOR_SIZE = 20,
+    ZIP_END_SIZE = 22,
+    ZIP_EXTRA_SIZE = 4,
+};
+
+enum { ZIP_STORED = 0, ZIP_DEFLATED = 8 };
+enum { ZIP_ENCRYPTED = 1 << 0, ZIP_HAS_DESCRIPTOR = 1 << 3 };
+enum { ZIP64_EXTRA = 1 };
+
+typedef struct {
+    const char *name;
+    uint64_t size;
+    uint64_t packed_size;
+    uint64_t offset; /* of the local header */
+    uint32_t crc;
+    uint16_t method;
+    uint16_t flags;
+} ZipEntry;
+
+typedef struct {
+    const Recipe *file;
+    const char *name;
+    VECTOR(ZipEntry) entries;
+    Map by_name;
+} Zip;
+
+/* Reads the directory of the archive that fills `file`. `name` is for messages. */
+Zip zip_open(Arena *arena, const Recipe *file, const char *name);
+
+/* Returns NULL if there is no such record. */
+const ZipEntry *zip_find(const Zip *zip, const char *name);
+
+/* The record's content, as a recipe_record() that outlasts `zip`. Reads its local header. */
+const Recipe *zip_content(Arena *arena, const Zip *zip, const ZipEntry *entry);
+
+typedef enum {
+    ZIP_CRC_NOW,   /* for small records: in the local header */
+    ZIP_CRC_LATER, /* worked out when read: in a descriptor, so that a copy meets it just after the data */
+    ZIP_CRC_ZERO,  /* the same layout, with zeros for it */
+} ZipCrc;
+
+typedef struct {
+    const char *name;
+    const Recipe *data;
+    ZipCrc crc;
+} ZipRecord;
+
+/* Stores the records in order, each one's data at a multiple of 64 bytes. */
+const Recipe *zip_write(Arena *arena, const ZipRecord *records, size_t count);
