@@ -144,7 +144,8 @@ static void count_miss(Reading *reading, Unit *unit, Range range)
     stats.cache_misses++;
     if (range.offset + range.size == unit->node.size)
         unit->end_was_read = true;
-    bool read_whole = (unit->missed_bytes += range.size) >= unit->node.size && unit->end_was_read;
+    unit->missed_bytes += range.size;
+    bool read_whole = unit->missed_bytes >= unit->node.size && unit->end_was_read;
     if (read_whole && !atomic_exchange(&unit->queued, true) &&
         !runtime_store_later(reading, store, range_all(&unit->node)))
         unit->queued = false;
@@ -152,12 +153,27 @@ static void count_miss(Reading *reading, Unit *unit, Range range)
 
 /* ---- Reading ---- */
 
+static Range take_within_chunk(Range *range)
+{
+    return range_take(range, CHUNK - range->offset % CHUNK);
+}
+
 static bool deserves_chunk(const Unit *unit, Range part)
 {
     if (unit->stored)
         return true;
     return (unit->node.traits & IS_COMPUTED) &&
            (part.size >= SMALL_READ || chunk_size(unit->node.size, part.offset / CHUNK) <= SMALL_READ);
+}
+
+/* Fills the range's chunks that no other thread is at. */
+static void fill_free_chunks(Reading *reading, Unit *unit, Range range)
+{
+    while (range.size) {
+        Range part = take_within_chunk(&range);
+        if (deserves_chunk(unit, part))
+            chunk_release(obtain_chunk(reading, unit, part.offset / CHUNK, false));
+    }
 }
 
 /* If its chunk fails, the part is still tried alone: the fault may lie beside it. */
@@ -184,8 +200,10 @@ static bool unit_read(Reading *reading, Range range, Output *out)
     if (!unit_enter(reading, unit))
         return range_read(reading, range, out);
     bool was_stored = unit->stored;
+    /* Threads that want the same chunks then share the work, rather than wait for each other in step. */
+    fill_free_chunks(reading, unit, (Range){range.of, range.offset, MIN(range.size, MAX_HELD * CHUNK)});
     for (Range rest = range; rest.size;)
-        if (!read_within_chunk(reading, unit, range_take(&rest, CHUNK - rest.offset % CHUNK), out))
+        if (!read_within_chunk(reading, unit, take_within_chunk(&rest), out))
             return false;
     if (was_stored && unit->stored)
         stats.cache_hits++;
@@ -200,8 +218,7 @@ static void unit_prefetch(Reading *reading, Range range)
     unit_narrow(&range);
     bool entered = unit_enter(reading, unit);
     if (entered && reading->works_ahead && (unit->stored || (unit->node.traits & IS_COMPUTED))) {
-        for (uint64_t index = range.offset / CHUNK; index * CHUNK < range.offset + range.size; index++)
-            chunk_release(obtain_chunk(reading, unit, index, false));
+        fill_free_chunks(reading, unit, range);
     } else if (entered && unit->stored) {
         CacheEntry entry = entry_of(reading, unit);
         cache_entry_prefetch(&entry, range.offset, range.size);

@@ -22,6 +22,7 @@ typedef struct {
     Record *record;
     double covered;       /* bytes */
     atomic_bool *claimed; /* for each block; NULL if the record is not to be verified */
+    atomic_size_t unclaimed;
     atomic_uint crc;
 } Audit;
 
@@ -109,7 +110,8 @@ static void choose_audits(Pass *pass, double least_share)
         const Recipe *record = &audit->record->node;
         if (audit->record->verified || audit->covered < least_share * (double)record->size)
             continue;
-        audit->claimed = NEW_ARRAY(pass->arena, atomic_bool, howmany(record->size, BLOCK));
+        audit->unclaimed = howmany(record->size, BLOCK);
+        audit->claimed = NEW_ARRAY(pass->arena, atomic_bool, audit->unclaimed);
         add_segment(pass, range_all(record), 0, NULL);
     }
 }
@@ -147,6 +149,7 @@ static bool audit_blocks(Reading *reading, Audit *audit, Range range)
     for (uint64_t block = range.offset / BLOCK; block * BLOCK < range.offset + range.size; block++) {
         if (audit->claimed[block] || atomic_exchange(&audit->claimed[block], true))
             continue;
+        audit->unclaimed--;
         Range rest = {range.of, block * BLOCK, range.of->size - block * BLOCK};
         uint32_t crc = 0;
         if (!range_stream(reading, range_take(&rest, BLOCK), add_to_crc, &crc))
@@ -163,7 +166,7 @@ static bool audit_range(void *context, Range range, double share)
     if (!node_record(range.of))
         return !(range.of->traits & HAS_RECORD) || range_inputs(range, audit_range, task);
     Audit *audit = map_get_at(&task->pass->audit_of, range.of);
-    return !audit || !audit->claimed || audit_blocks(&task->reading, audit, range);
+    return !audit || audit->unclaimed == 0 || audit_blocks(&task->reading, audit, range);
 }
 
 /* The segment that is the task's alone. */

@@ -75,9 +75,9 @@ static Tree make_rows(size_t size, int depth)
     RowPart parts[3];
     const char *from[COUNT_OF(parts)];
     size_t count = 1 + random_below(COUNT_OF(parts));
-    size_t width = 0;
-    for (size_t i = 0; i < count; i++) {
-        parts[i].run = i && random_below(8) == 0 ? 0 : random_size(size / count + 1);
+    size_t width = parts[0].run = random_size(size / count + 1);
+    for (size_t i = 1; i < count; i++) {
+        parts[i].run = random_below(8) == 0 ? 0 : random_size(size / count + 1);
         width += parts[i].run;
     }
     size_t rows = howmany(size, width);
