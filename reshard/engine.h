@@ -45,6 +45,7 @@ typedef struct {
     uint64_t generation; /* differs whenever the bytes may; 0 for a folder */
     Readable content;    /* for recipe_read(); no recipe for a folder */
     const char *rank;    /* a shard's place, as "mp=1,pp=0"; NULL for other files */
+    const char *tag;     /* a shard's folder, relative to the root; NULL for other files */
     Strings sources;     /* the source files it is made from, relative to the root */
     bool is_tracker;     /* `latest` and its like, which a copy should write last */
 } Entry;

@@ -1,6 +1,5 @@
 #include "reshard/base/arena.h"
 
-#include <errno.h>
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -37,14 +36,8 @@ struct Arena {
     char *free;
     size_t free_size;
     size_t next_size;
+    size_t size;
 };
-
-_Noreturn static void out_of_memory(void)
-{
-    Error error;
-    error_set(&error, ENOMEM, "out of memory");
-    refuse_with(&error);
-}
 
 Arena *arena_new(void)
 {
@@ -81,9 +74,14 @@ Arena *arena_child(Arena *parent)
 {
     Arena *child = arena_new();
     if (!child)
-        out_of_memory();
+        refuse_out_of_memory();
     arena_defer(parent, free_child, child);
     return child;
+}
+
+size_t arena_size(const Arena *arena)
+{
+    return arena->size;
 }
 
 static char *add_block(Arena *arena, size_t size)
@@ -93,6 +91,7 @@ static char *add_block(Arena *arena, size_t size)
         return NULL;
     block->older = arena->blocks;
     arena->blocks = block;
+    arena->size += size;
     return (char *)block->bytes;
 }
 
@@ -120,10 +119,10 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
 {
     size_t total;
     if (__builtin_mul_overflow(count, size, &total) || total > SIZE_MAX / 4)
-        out_of_memory();
+        refuse_out_of_memory();
     void *memory = take(arena, total);
     if (!memory)
-        out_of_memory();
+        refuse_out_of_memory();
     return memory;
 }
 
@@ -159,7 +158,7 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource)
     Deferred *call = take(arena, sizeof *call);
     if (!call) {
         release(resource);
-        out_of_memory();
+        refuse_out_of_memory();
     }
     *call = (Deferred){arena->deferred, release, resource};
     arena->deferred = call;
@@ -204,4 +203,12 @@ void buffer_printf(Arena *arena, Buffer *buffer, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(end, size + 1, format, arguments);
     va_end(arguments);
+}
+
+bool strings_contain(const Strings *strings, const char *text)
+{
+    FOR_EACH(item, *strings)
+        if (!strcmp(*item, text))
+            return true;
+    return false;
 }

@@ -19,6 +19,9 @@ void arena_free(Arena *arena);
 Arena *arena_child(Arena *parent);
 void arena_clear(Arena *arena);
 
+/* The bytes it has taken, without those of its children. */
+size_t arena_size(const Arena *arena);
+
 /* Zeroed memory for `count` items, aligned for any type. */
 void *arena_alloc(Arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
 #define NEW(arena, type) ((type *)arena_alloc((arena), 1, sizeof(type)))
@@ -49,8 +52,8 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource);
     } while (0)
 
 /* `item` points to each element in turn. */
-#define FOR_EACH(item, vector)                             \
-    for (__typeof__((vector).items) item = (vector).items; \
+#define FOR_EACH(item, vector)                               \
+    for (__typeof__(*(vector).items) *item = (vector).items; \
          (item) && (item) < (vector).items + (vector).count; (item)++)
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
@@ -61,6 +64,8 @@ void *arena_grow(Arena *arena, void *items, size_t needed, size_t *capacity, siz
 
 typedef VECTOR(const char *) Strings;
 typedef VECTOR(char) Buffer;
+
+bool strings_contain(const Strings *strings, const char *text);
 
 /* Both keep a NUL after the buffer's last byte. */
 void buffer_append(Arena *arena, Buffer *buffer, const void *bytes, size_t size);

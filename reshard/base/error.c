@@ -85,3 +85,15 @@ void refuse_errno(const char *format, ...)
     COMPOSE(&error, errno, true, format);
     refuse_with(&error);
 }
+
+void refuse_code(int code, const char *format, ...)
+{
+    Error error;
+    COMPOSE(&error, code, false, format);
+    refuse_with(&error);
+}
+
+void refuse_out_of_memory(void)
+{
+    refuse_code(ENOMEM, "out of memory");
+}

@@ -27,7 +27,9 @@ bool error_from_errno(Error *error, const char *format, ...) PRINTF_LIKE(2, 3);
  * Unwinding skips scope-exit cleanup and unlocks nothing: hand resources to arena_defer(). */
 bool attempt(void (*work)(void *), void *argument, Error *error);
 
-/* Ends the current attempt with EIO, with errno and its description, or with a ready error. */
+/* Ends the current attempt: with EIO, with errno and its description, with `code`, or with a ready error. */
 _Noreturn void refuse(const char *format, ...) PRINTF_LIKE(1, 2);
 _Noreturn void refuse_errno(const char *format, ...) PRINTF_LIKE(1, 2);
+_Noreturn void refuse_code(int code, const char *format, ...) PRINTF_LIKE(2, 3);
 _Noreturn void refuse_with(const Error *error);
+_Noreturn void refuse_out_of_memory(void);

@@ -1,0 +1,77 @@
+/* A family is everything ckptfs knows about one kind of checkpoint, read from a rules file and those that it
+ * extends. docs/rules.md describes the files. In every list the family's own entries precede inherited ones.
+ */
+#pragma once
+
+#include "reshard/family/facts.h"
+
+/* What the ranks hold of a tensor that is not cut. */
+typedef enum {
+    COPIES_EQUAL, /* the same values */
+    COPIES_SUM,   /* terms of a sum */
+    COPIES_OWN,   /* private state, never compared */
+} Copies;
+
+enum { MAX_SECTIONS = 8 };
+
+typedef struct {
+    const char *place; /* file and line */
+    Strings patterns;
+    const Expr *condition;         /* NULL: always */
+    const Expr *axis;              /* NULL: not cut */
+    VECTOR(const Expr *) sections; /* relative sizes of fused parts, each cut on its own */
+    const char *unit;              /* the fact that counts what may not be cut, or NULL */
+    bool is_vocab;
+    Copies copies;
+} Rule;
+
+typedef struct {
+    const Expr *condition;
+    const char *message; /* for facts_format(), if the condition fails */
+} Check;
+
+typedef struct {
+    const char *path; /* as for object_path() */
+    const Expr *value;
+} Assignment;
+
+typedef VECTOR(Check) Checks;
+typedef VECTOR(Assignment) Assignments;
+
+typedef struct {
+    const char *file; /* relative to the shards' folder */
+    Assignments assignments;
+} ConfigRewrite;
+
+typedef struct {
+    const char *name;
+    Strings lineage;    /* the names of all it extends */
+    const Expr *detect; /* not inherited; NULL if it is never detected */
+
+    const char *layout; /* the code that knows its folder */
+    Strings shards;     /* patterns of file names, with {rank} */
+    Strings weights;    /* the keys under which a shard may hold the model */
+    Strings hidden;     /* patterns of files that would be wrong in a view */
+    Strings neighbours; /* the files that its expressions read */
+
+    Map facts;
+    Checks require; /* of the source */
+    Checks limits;  /* of a view */
+    Checks notices; /* of a view; these only warn */
+    VECTOR(Rule) rules;
+
+    Strings same;           /* paths on which the shards of one checkpoint agree */
+    Strings private_state;  /* patterns of paths outside the model that differ by rank */
+    Strings optimizer_keys; /* top-level keys that optimizer=drop sets to None */
+    Assignments rewrites;
+    VECTOR(ConfigRewrite) configs;
+
+    Strings quant_int8; /* four patterns, in the order of a layer's scales */
+    Strings quant_rows;
+} Family;
+
+/* The first rule that covers the tensor, or NULL. */
+const Rule *family_rule(const Family *family, Facts *facts, const char *tensor);
+
+/* The message of the first check that fails, or NULL. */
+const char *checks_failure(const Checks *checks, Facts *facts);

@@ -1,0 +1,57 @@
+/* Reading the values of a rules file, with every mistake reported at its line. */
+#pragma once
+
+#include "reshard/family/family.h"
+
+typedef struct {
+    const char *name;
+    Object *root;
+    Map lines;
+} RulesFile;
+
+typedef struct {
+    const char *name;
+    const char *place;
+} FactUse;
+
+typedef VECTOR(FactUse) FactUses;
+
+typedef struct {
+    Arena *arena;
+    Family *family;        /* being filled in */
+    const RulesFile *file; /* being read */
+    FactUses *uses;        /* checked once every file is read */
+} Reader;
+
+const char *reader_place(const Reader *reader, const Object *value); /* "file:line" */
+_Noreturn void reader_refuse(const Reader *reader, const Object *value, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+
+/* Each returns `value` after checking its kind. `keys`, unless NULL, lists the allowed ones, between spaces.
+ */
+const Object *read_object(const Reader *reader, const Object *value, const char *keys);
+const Object *read_list(const Reader *reader, const Object *value);
+
+/* A member that must be there. */
+Object *read_member(const Reader *reader, const Object *object, const char *key);
+
+const char *read_text(const Reader *reader, const Object *value);
+const char *read_pattern(const Reader *reader, const Object *value);
+const char *read_fact(Reader *reader, const Object *value); /* a fact's name */
+bool read_flag(const Reader *reader, const Object *value);  /* false for NULL */
+
+/* The index of the value among `choices`, a list that ends in NULL; 0 for a NULL value. */
+int read_choice(const Reader *reader, const Object *value, const char *const *choices);
+
+/* A string is an expression and any other value a constant. NULL for NULL. */
+const Expr *read_expr(Reader *reader, Object *value);
+
+/* Each appends one text, or a list of them. */
+void read_texts(const Reader *reader, const Object *value, Strings *texts);
+void read_patterns(const Reader *reader, const Object *value, Strings *patterns);
+
+/* Appends the members of an object, but for paths that already have a value. */
+void read_assignments(Reader *reader, const Object *value, Assignments *assignments);
+
+/* Adds the current file's sections to the family. */
+void read_sections(Reader *reader);

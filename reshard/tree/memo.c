@@ -1,0 +1,258 @@
+#include "reshard/tree/memo.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+#include <time.h>
+
+#include "reshard/base/map.h"
+
+enum {
+    BUCKETS = 4096,
+    IDLE_BYTES = 32 << 20,
+    IDLE_ITEMS = 2048,
+    IDLE_FLOOR = 4,    /* these are kept whatever their size */
+    IDLE_SECONDS = 600 /* an idle scan may be all that keeps deleted shards on the disk */
+};
+
+struct Item {
+    Memo *memo;
+    Item *parent;
+    Arena *arena;
+    void *value; /* NULL while it is being made */
+    size_t holds;
+    bool listed;
+    size_t bytes;
+    time_t idle_since;
+    LIST_ENTRY(Item) in_bucket;
+    TAILQ_ENTRY(Item) in_queue;
+    char key[];
+};
+
+TAILQ_HEAD(Queue, Item);
+
+struct Memo {
+    pthread_mutex_t lock;
+    pthread_cond_t made;
+    LIST_HEAD(Bucket, Item) buckets[BUCKETS];
+    struct Queue idle; /* oldest first */
+    size_t idle_count;
+    size_t idle_bytes;
+    bool closing;
+};
+
+static time_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return time.tv_sec;
+}
+
+/* ---- Under the lock ---- */
+
+static bool is_findable(const Item *item)
+{
+    return !item || (item->listed && is_findable(item->parent));
+}
+
+static void unlist(Item *item)
+{
+    if (item->listed)
+        LIST_REMOVE(item, in_bucket);
+    item->listed = false;
+}
+
+static void leave_idle(Memo *memo, Item *item)
+{
+    TAILQ_REMOVE(&memo->idle, item, in_queue);
+    memo->idle_count--;
+    memo->idle_bytes -= item->bytes;
+}
+
+/* Lets go of one hold. What that leaves useless joins `doomed`, children before their parents. */
+static void let_go(Memo *memo, Item *item, struct Queue *doomed)
+{
+    for (; item && --item->holds == 0; item = item->parent) {
+        if (is_findable(item)) {
+            item->idle_since = now();
+            TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
+            memo->idle_count++;
+            memo->idle_bytes += item->bytes;
+            return;
+        }
+        unlist(item);
+        TAILQ_INSERT_TAIL(doomed, item, in_queue);
+    }
+}
+
+static void evict(Memo *memo, Item *item, struct Queue *doomed)
+{
+    leave_idle(memo, item);
+    unlist(item);
+    item->holds = 1;
+    let_go(memo, item, doomed);
+}
+
+static void trim(Memo *memo, struct Queue *doomed)
+{
+    for (Item *oldest; (oldest = TAILQ_FIRST(&memo->idle));) {
+        bool over =
+            memo->idle_count > IDLE_ITEMS || (memo->idle_bytes > IDLE_BYTES && memo->idle_count > IDLE_FLOOR);
+        if (!over && !memo->closing && now() - oldest->idle_since < IDLE_SECONDS)
+            return;
+        evict(memo, oldest, doomed);
+    }
+}
+
+/* ---- Taking the lock ---- */
+
+static void unlock_and_free(Memo *memo, struct Queue *doomed)
+{
+    trim(memo, doomed);
+    pthread_mutex_unlock(&memo->lock);
+    for (Item *item = TAILQ_FIRST(doomed), *next; item; item = next) {
+        next = TAILQ_NEXT(item, in_queue);
+        arena_free(item->arena);
+        free(item);
+    }
+}
+
+void item_retain(Item *item)
+{
+    pthread_mutex_lock(&item->memo->lock);
+    item->holds++;
+    pthread_mutex_unlock(&item->memo->lock);
+}
+
+void item_release(Item *item)
+{
+    Memo *memo = item->memo;
+    struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
+    pthread_mutex_lock(&memo->lock);
+    let_go(memo, item, &doomed);
+    unlock_and_free(memo, &doomed);
+}
+
+void item_forget(Item *item)
+{
+    Memo *memo = item->memo;
+    struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
+    pthread_mutex_lock(&memo->lock);
+    unlist(item);
+    for (Item *idle = TAILQ_FIRST(&memo->idle), *next; idle; idle = next) {
+        next = TAILQ_NEXT(idle, in_queue);
+        if (!is_findable(idle))
+            evict(memo, idle, &doomed);
+    }
+    pthread_cond_broadcast(&memo->made);
+    unlock_and_free(memo, &doomed);
+}
+
+/* Returns the item, held. One without a value is the caller's to make. NULL when memory is short. */
+static Item *find_or_list(Memo *memo, Item *parent, const char *key)
+{
+    size_t size = key ? strlen(key) : 0;
+    struct Bucket *bucket = &memo->buckets[(hash_bytes(key, size) + (uintptr_t)parent / 16) % BUCKETS];
+    Item *item = key ? LIST_FIRST(bucket) : NULL;
+    while (item) {
+        if (item->parent != parent || strcmp(item->key, key) != 0) {
+            item = LIST_NEXT(item, in_bucket);
+        } else if (!item->value) {
+            pthread_cond_wait(&memo->made, &memo->lock);
+            item = LIST_FIRST(bucket);
+        } else {
+            if (item->holds++ == 0)
+                leave_idle(memo, item);
+            return item;
+        }
+    }
+
+    item = calloc(1, sizeof *item + size + 1);
+    if (!item)
+        return NULL;
+    *item = (Item){.memo = memo, .parent = parent, .holds = 1, .listed = key != NULL};
+    if (key) {
+        memcpy(item->key, key, size + 1);
+        LIST_INSERT_HEAD(bucket, item, in_bucket);
+    }
+    if (parent)
+        parent->holds++;
+    return item;
+}
+
+typedef struct {
+    Item *item;
+    void *(*make)(Arena *arena, void *context);
+    void *context;
+    void *value;
+} Making;
+
+static void make_value(void *argument)
+{
+    Making *making = argument;
+    making->item->arena = arena_new();
+    if (!making->item->arena)
+        refuse_out_of_memory();
+    making->value = making->make(making->item->arena, making->context);
+}
+
+static void release_item(void *item)
+{
+    item_release(item);
+}
+
+Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
+               void *(*make)(Arena *arena, void *context), void *context)
+{
+    pthread_mutex_lock(&memo->lock);
+    Item *item = find_or_list(memo, parent, key);
+    pthread_mutex_unlock(&memo->lock);
+    if (!item)
+        refuse_out_of_memory();
+
+    if (!item->value) {
+        Making making = {item, make, context, NULL};
+        Error error;
+        if (!attempt(make_value, &making, &error)) {
+            item_forget(item);
+            item_release(item);
+            refuse_with(&error);
+        }
+        pthread_mutex_lock(&memo->lock);
+        item->value = making.value;
+        item->bytes = arena_size(item->arena);
+        pthread_cond_broadcast(&memo->made);
+        pthread_mutex_unlock(&memo->lock);
+    }
+    arena_defer(holder, release_item, item);
+    return item;
+}
+
+void *item_value(const Item *item)
+{
+    return item->value;
+}
+
+Item *item_parent(const Item *item)
+{
+    return item->parent;
+}
+
+static void close_memo(void *argument)
+{
+    Memo *memo = argument;
+    struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
+    pthread_mutex_lock(&memo->lock);
+    memo->closing = true;
+    unlock_and_free(memo, &doomed);
+}
+
+Memo *memo_new(Arena *arena)
+{
+    Memo *memo = NEW(arena, Memo);
+    pthread_mutex_init(&memo->lock, NULL);
+    pthread_cond_init(&memo->made, NULL);
+    TAILQ_INIT(&memo->idle);
+    arena_defer(arena, close_memo, memo);
+    return memo;
+}

@@ -1,0 +1,25 @@
+/* Remembers scans, plans and laid-out files. Each is made once, however many threads ask, and with no lock
+ * held. Items that nobody holds are kept within a budget of memory, least recently used going first.
+ */
+#pragma once
+
+#include "reshard/base/arena.h"
+
+typedef struct Memo Memo;
+typedef struct Item Item;
+
+Memo *memo_new(Arena *arena); /* goes with the arena; no item may be held by then */
+
+/* Finds the item, or makes its value in a new arena. A refusal is passed on and not remembered. The item is
+ * held until `holder` is freed, and itself holds `parent`, which may be NULL and is part of its key. With a
+ * NULL `key` the item is private. */
+Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
+               void *(*make)(Arena *arena, void *context), void *context);
+
+void *item_value(const Item *item);
+Item *item_parent(const Item *item);
+void item_retain(Item *item);
+void item_release(Item *item);
+
+/* The item and all below it are not found again. They last as long as they are held. */
+void item_forget(Item *item);

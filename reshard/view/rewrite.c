@@ -1,0 +1,59 @@
+#include "reshard/view/rewrite.h"
+
+#include "reshard/format/json.h"
+
+static Settings evaluate(Plan *plan, const Assignments *assignments)
+{
+    Settings settings = {0};
+    FOR_EACH(assignment, *assignments) {
+        Object *value = facts_evaluate(&plan->facts, assignment->value);
+        if (value)
+            PUSH(plan->arena, settings, (Setting){assignment->path, value});
+    }
+    return settings;
+}
+
+bool settings_apply(Arena *arena, const Settings *settings, Object *root)
+{
+    bool changed = false;
+    FOR_EACH(setting, *settings) {
+        const char *dot = strrchr(setting->path, '.');
+        const char *key = dot ? dot + 1 : setting->path;
+        Object *holder =
+            dot ? object_path(root, arena_copy(arena, setting->path, (size_t)(dot - setting->path))) : root;
+        const Object *old = object_get(holder, key);
+        if (old && !object_equal(old, setting->value)) {
+            object_set(arena, holder, key, setting->value);
+            changed = true;
+        }
+    }
+    return changed;
+}
+
+static const Recipe *build_json(Arena *arena, const VirtualFile *file)
+{
+    const char *text = json_write(arena, file->subject);
+    return recipe_literal(arena, text, strlen(text));
+}
+
+void plan_add_json(Plan *plan, const char *path, const Object *json, const char *origin)
+{
+    plan_add(plan, (VirtualFile){.path = path, .build = build_json, .subject = json, .origin = origin});
+}
+
+void plan_rewrites(Plan *plan)
+{
+    const Checkpoint *checkpoint = plan->checkpoint;
+    plan->rewrites = evaluate(plan, &checkpoint->family->rewrites);
+    FOR_EACH(config, checkpoint->family->configs) {
+        const Neighbour *file = map_get(&checkpoint->folder->neighbours, config->file);
+        if (file && file->problem)
+            refuse("%s", file->problem);
+        if (!file || !file->content)
+            continue;
+        Object *json = object_clone(plan->arena, file->content, NULL);
+        Settings settings = evaluate(plan, &config->assignments);
+        if (settings_apply(plan->arena, &settings, json))
+            plan_add_json(plan, config->file, json, config->file);
+    }
+}
