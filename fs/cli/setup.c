@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "fs/base/pathname.h"
+#include "reshard/cache/cache.h"
 
 /* A scan holds every shard of its tag open, and a large run has thousands. */
 static void raise_descriptor_limit(void)
@@ -18,7 +19,9 @@ static void raise_descriptor_limit(void)
 
 static bool find_cache(char out[PATH_MAX], const RuntimeOptions *options, Error *error)
 {
-    return options->cache_dir && pathname_resolve(out, options->cache_dir, error);
+    char usual[PATH_MAX];
+    return (options->cache_dir || cache_default_folder(usual, error)) &&
+           pathname_resolve(out, options->cache_dir ? options->cache_dir : usual, error);
 }
 
 bool setup_open(Setup *setup, const char *source, const Options *options, Error *error)
