@@ -28,6 +28,7 @@ typedef struct {
 } Reader;
 
 static const char DIGITS[] = "0123456789";
+static const char SEPARATORS[] = " \t\r\n,:]}";
 
 _Noreturn static void refuse_at(const Reader *reader, size_t offset, const char *cause)
 {
@@ -94,6 +95,8 @@ static size_t scan_token(const Reader *reader, size_t offset, char *blanked)
     size_t length = number_length(start);
     if (length > MAX_JSON_DIGITS)
         refuse_at(reader, offset, "a number has too many digits");
+    if (length && !strchr(SEPARATORS, start[length]))
+        refuse_at(reader, offset + length, "a number is misspelled");
     if (length) {
         memset(blanked + offset, ' ', length);
         blanked[offset] = '0';
@@ -116,7 +119,7 @@ static char *scan(Reader *reader)
         depth += (next == '[' || next == '{') - (next == ']' || next == '}');
         if (depth > MAX_JSON_NESTING)
             refuse_at(reader, offset, "it is nested too deeply");
-        if (next && strchr(" \t\r\n,:]}", next)) {
+        if (next && strchr(SEPARATORS, next)) {
             offset++;
             continue;
         }

@@ -131,7 +131,7 @@ static bool move_to_root(void *context, Object *object, const char *path)
 Document legacy_read(Arena *arena, const Recipe *file, const char *name)
 {
     Legacy legacy = {.arena = arena, .scratch = arena_child(arena), .name = name};
-    Input input = input_from_file(legacy.scratch, file, name);
+    Cursor input = cursor_from_file(legacy.scratch, file, name);
     pickle_parse(legacy.scratch, &input, NULL, NULL); /* the magic number */
     int64_t version;
     if (!object_integer(pickle_parse(legacy.scratch, &input, NULL, NULL).root, &version) ||

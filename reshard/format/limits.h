@@ -17,8 +17,8 @@ enum {
     MAX_NAME_BYTES = 1024,
     MAX_KEY_BYTES = 64,
 
-    /* A pickle can use a long string again in two bytes. This bounds the bytes of all its keys and names,
-     * each use counted, over its own size. */
+    /* A pickle can use a long string again in two bytes. This bounds the bytes of all its long keys and
+     * names, each use counted, over its own size. */
     MAX_REUSE = 64,
 
     /* Opcodes written a second time because a cycle runs through a tuple. */

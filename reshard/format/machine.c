@@ -87,7 +87,7 @@ Object *machine_recall(const Machine *machine, uint64_t index)
 
 void machine_reuse(Machine *machine, uint64_t size)
 {
-    machine->reused += size;
+    machine->reused += size > UINT8_MAX ? size : 0; /* less costs no more than any object */
     if (machine->reused > MAX_REUSE * (machine->input->offset + MAX_NAME_BYTES))
         refuse_over_limit(machine->input->name, MAX_REUSE,
                           "bytes of keys and names for each byte of its pickle");

@@ -7,7 +7,7 @@
 
 typedef struct {
     Arena *arena;
-    Input *input;
+    Cursor *input;
     Objects stack;
     VECTOR(size_t) marks;
     Objects memo; /* may have gaps */

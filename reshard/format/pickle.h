@@ -1,7 +1,7 @@
 /* Pickles, with the persistent ids through which torch refers to storages. */
 #pragma once
 
-#include "reshard/format/input.h"
+#include "reshard/format/cursor.h"
 #include "reshard/format/torch.h"
 
 /* Gives the object that a persistent id stands for. `id` lasts until the parse ends. A STORAGE is kept as it
@@ -9,7 +9,7 @@
 typedef Object *(*Resolver)(void *context, const Object *id);
 
 /* Parses one pickle and leaves `input` just past it. `resolve` may be NULL. */
-Document pickle_parse(Arena *arena, Input *input, Resolver resolve, void *context);
+Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context);
 
 typedef struct {
     Buffer bytes;

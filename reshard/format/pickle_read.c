@@ -13,14 +13,14 @@
 
 static Object *read_bytes(Machine *machine, ObjectKind kind, size_t width)
 {
-    uint64_t size = input_number(machine->input, width);
-    return object_bytes(machine->arena, kind, input_take(machine->input, size), size);
+    uint64_t size = cursor_number(machine->input, width);
+    return object_bytes(machine->arena, kind, cursor_take(machine->input, size), size);
 }
 
 static Object *read_long(Machine *machine, size_t width)
 {
-    uint64_t size = input_number(machine->input, width);
-    const uint8_t *bytes = (const uint8_t *)input_take(machine->input, size);
+    uint64_t size = cursor_number(machine->input, width);
+    const uint8_t *bytes = (const uint8_t *)cursor_take(machine->input, size);
     while (size > 1 && bytes[size - 1] == (bytes[size - 2] & 0x80 ? 0xff : 0))
         size--;
     if (size > sizeof(int64_t))
@@ -33,7 +33,7 @@ static Object *read_long(Machine *machine, size_t width)
 static Object *read_decimal(Machine *machine)
 {
     size_t size;
-    const char *digits = input_line(machine->input, machine->arena, &size);
+    const char *digits = cursor_line(machine->input, machine->arena, &size);
     if (!strcmp(digits, "00") || !strcmp(digits, "01"))
         return object_bool(machine->arena, digits[1] == '1');
     char *end;
@@ -46,7 +46,7 @@ static Object *read_decimal(Machine *machine)
 
 static Object *read_float(Machine *machine)
 {
-    uint64_t bits = __builtin_bswap64(input_number(machine->input, sizeof bits));
+    uint64_t bits = __builtin_bswap64(cursor_number(machine->input, sizeof bits));
     double value;
     memcpy(&value, &bits, sizeof value);
     return object_float(machine->arena, value);
@@ -54,7 +54,7 @@ static Object *read_float(Machine *machine)
 
 static Object *read_extension(Machine *machine, size_t width)
 {
-    Object *extension = object_int(machine->arena, (int64_t)input_number(machine->input, width));
+    Object *extension = object_int(machine->arena, (int64_t)cursor_number(machine->input, width));
     extension->kind = OBJECT_EXTENSION;
     return extension;
 }
@@ -70,7 +70,7 @@ static const char *checked_name(Machine *machine, const char *name, size_t size)
 static const char *read_name(Machine *machine)
 {
     size_t size;
-    const char *name = input_line(machine->input, machine->arena, &size);
+    const char *name = cursor_line(machine->input, machine->arena, &size);
     return checked_name(machine, name, size);
 }
 
@@ -96,7 +96,7 @@ static Object *pop_global(Machine *machine)
 
 static void put_member(Machine *machine, Object *mapping, Object *key, Object *value)
 {
-    machine_reuse(machine, object_text(key) ? key->size : 1);
+    machine_reuse(machine, object_text(key) ? key->size : 0);
     object_put(machine->arena, mapping, key, value);
 }
 
@@ -142,24 +142,28 @@ static void unpack_pairs(Machine *machine, Object *call)
     const Object *pairs = object_at(call->arguments, 0);
     if (call->arguments->items.count != 1 || !object_is_sequence(pairs))
         return;
+    machine_reuse(machine, pairs->items.count * sizeof(Object));
     call->arguments = object_container(machine->arena, OBJECT_TUPLE);
     for (size_t i = 0; i < pairs->items.count; i++) {
         const Object *pair = pairs->items.items[i];
         if (!object_is_sequence(pair) || pair->items.count != 2)
             machine_refuse(machine, "an OrderedDict is made of something other than pairs");
-        machine_reuse(machine, sizeof(Object));
         put_member(machine, call, pair->items.items[0], pair->items.items[1]);
     }
+}
+
+static Object *result_of(Machine *machine, Object *callable, Object *arguments)
+{
+    Object *result = tensor_from_call(machine->arena, callable, arguments, machine->input->name);
+    if (object_is_global(callable, "collections", "OrderedDict"))
+        unpack_pairs(machine, result);
+    return result;
 }
 
 static Object *reduce(Machine *machine)
 {
     Object *arguments = pop_tuple(machine);
-    Object *callable = machine_pop(machine);
-    Object *result = tensor_from_call(machine->arena, callable, arguments, machine->input->name);
-    if (object_is_global(callable, "collections", "OrderedDict"))
-        unpack_pairs(machine, result);
-    return result;
+    return result_of(machine, machine_pop(machine), arguments);
 }
 
 static Object *new_instance(Machine *machine, Object *keywords)
@@ -178,8 +182,10 @@ static Object *classic_instance(Machine *machine)
     if (!operands.count)
         machine_refuse(machine, "an instance has no class");
     Object *arguments = collect(machine, OBJECT_TUPLE, (Operands){operands.items + 1, operands.count - 1});
+    if (arguments->items.count)
+        return result_of(machine, operands.items[0], arguments);
     Object *instance = object_call(machine->arena, operands.items[0], arguments);
-    instance->is_new = operands.count == 1;
+    instance->is_new = true;
     return instance;
 }
 
@@ -214,15 +220,15 @@ static void drop(Machine *machine, bool after_call)
 static Object *produce(Machine *machine, Opcode opcode)
 {
     Arena *arena = machine->arena;
-    Input *input = machine->input;
+    Cursor *input = machine->input;
     /* clang-format off */
     switch (opcode) {
     case OP_NONE:             return object_none(arena);
     case OP_NEWTRUE:          return object_bool(arena, true);
     case OP_NEWFALSE:         return object_bool(arena, false);
-    case OP_BININT1:          return object_int(arena, (int64_t)input_number(input, 1));
-    case OP_BININT2:          return object_int(arena, (int64_t)input_number(input, 2));
-    case OP_BININT:           return object_int(arena, (int32_t)input_number(input, 4));
+    case OP_BININT1:          return object_int(arena, (int64_t)cursor_number(input, 1));
+    case OP_BININT2:          return object_int(arena, (int64_t)cursor_number(input, 2));
+    case OP_BININT:           return object_int(arena, (int32_t)cursor_number(input, 4));
     case OP_INT:              return read_decimal(machine);
     case OP_LONG1:            return read_long(machine, 1);
     case OP_LONG4:            return read_long(machine, 4);
@@ -257,8 +263,8 @@ static Object *produce(Machine *machine, Opcode opcode)
     case OP_NEWOBJ_EX:        return new_instance(machine, machine_pop(machine));
     case OP_OBJ:              return classic_instance(machine);
     case OP_DUP:              return machine_top(machine);
-    case OP_BINGET:           return machine_recall(machine, input_number(input, 1));
-    case OP_LONG_BINGET:      return machine_recall(machine, input_number(input, 4));
+    case OP_BINGET:           return machine_recall(machine, cursor_number(input, 1));
+    case OP_LONG_BINGET:      return machine_recall(machine, cursor_number(input, 4));
     default:                  return NULL;
     }
     /* clang-format on */
@@ -266,14 +272,14 @@ static Object *produce(Machine *machine, Opcode opcode)
 
 static void perform(Machine *machine, Opcode opcode, Opcode previous)
 {
-    Input *input = machine->input;
+    Cursor *input = machine->input;
     /* clang-format off */
     switch (opcode) {
     case OP_MARK:        machine_mark(machine); break;
     case OP_POP:         drop(machine, previous == OP_REDUCE); break;
     case OP_POP_MARK:    machine_pop_marked(machine); break;
-    case OP_BINPUT:      machine_memoize(machine, input_number(input, 1)); break;
-    case OP_LONG_BINPUT: machine_memoize(machine, input_number(input, 4)); break;
+    case OP_BINPUT:      machine_memoize(machine, cursor_number(input, 1)); break;
+    case OP_LONG_BINPUT: machine_memoize(machine, cursor_number(input, 4)); break;
     case OP_MEMOIZE:     machine_memoize(machine, machine->memoized); break;
     case OP_APPEND:      extend_top(machine, OBJECT_LIST, machine_pop_many(machine, 1)); break;
     case OP_APPENDS:     extend_top(machine, OBJECT_LIST, machine_pop_marked(machine)); break;
@@ -281,7 +287,7 @@ static void perform(Machine *machine, Opcode opcode, Opcode previous)
     case OP_SETITEM:     extend_top(machine, OBJECT_DICT, machine_pop_many(machine, 2)); break;
     case OP_SETITEMS:    extend_top(machine, OBJECT_DICT, machine_pop_marked(machine)); break;
     case OP_BUILD:       build(machine, machine_pop(machine), NULL); break;
-    case OP_FRAME:       input_take(input, 8); break;
+    case OP_FRAME:       cursor_take(input, 8); break;
     /* clang-format on */
     case OP_NEXT_BUFFER:
     case OP_READONLY_BUFFER:
@@ -291,20 +297,20 @@ static void perform(Machine *machine, Opcode opcode, Opcode previous)
     }
 }
 
-static int read_protocol(Input *input)
+static int read_protocol(Cursor *input)
 {
-    int protocol = input_number(input, 1) == OP_PROTO ? (int)input_number(input, 1) : 0;
+    int protocol = cursor_number(input, 1) == OP_PROTO ? (int)cursor_number(input, 1) : 0;
     if (protocol < OLDEST_PROTOCOL || protocol > NEWEST_PROTOCOL)
         refuse("%s holds no pickle of protocol %d to %d; copy it again, or save it with pickle_protocol=2",
                input->name, OLDEST_PROTOCOL, NEWEST_PROTOCOL);
     return protocol;
 }
 
-Document pickle_parse(Arena *arena, Input *input, Resolver resolve, void *context)
+Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context)
 {
     int protocol = read_protocol(input);
     Machine machine = {.arena = arena_child(arena), .input = input};
-    for (Opcode opcode, previous = OP_PROTO; (opcode = input_number(input, 1)) != OP_STOP;
+    for (Opcode opcode, previous = OP_PROTO; (opcode = cursor_number(input, 1)) != OP_STOP;
          previous = opcode) {
         Object *object = opcode == OP_BINPERSID && resolve ? resolve(context, machine_pop(&machine))
                                                            : produce(&machine, opcode);
@@ -325,6 +331,6 @@ Document pickle_parse(Arena *arena, Input *input, Resolver resolve, void *contex
 
 Document pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)
 {
-    Input input = input_from_memory(bytes, size, name);
+    Cursor input = cursor_from_memory(bytes, size, name);
     return pickle_parse(arena, &input, NULL, NULL);
 }

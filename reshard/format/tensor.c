@@ -12,7 +12,8 @@ enum { MAX_WRAPPERS = 4 };
 
 static bool calls(const Object *object, const char *module, const char *name)
 {
-    return object && object->kind == OBJECT_INSTANCE && object_is_global(object->callable, module, name);
+    return object && object->kind == OBJECT_INSTANCE && !object->is_new &&
+           object_is_global(object->callable, module, name);
 }
 
 static bool is_parameter(const Object *object)

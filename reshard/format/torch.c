@@ -92,7 +92,7 @@ static Document archive_read(Arena *arena, const Recipe *file, const char *name)
     const ZipEntry *pickle = find_record(&archive, "", "data.pkl");
     if (pickle->size > MAX_PICKLE_BYTES)
         refuse_over_limit(name, MAX_PICKLE_BYTES, "bytes of pickled data beside its tensors");
-    Input input = input_from_memory(load_record(&archive, pickle), pickle->size, name);
+    Cursor input = cursor_from_memory(load_record(&archive, pickle), pickle->size, name);
     Document document = pickle_parse(arena, &input, resolve, &archive);
     arena_clear(archive.scratch);
     return document;

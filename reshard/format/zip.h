@@ -43,6 +43,7 @@ typedef struct {
 } ZipEntry;
 
 typedef struct {
+    Arena *arena;
     const Recipe *file;
     const char *name;
     VECTOR(ZipEntry) entries;

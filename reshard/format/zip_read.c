@@ -125,7 +125,7 @@ static size_t read_entry(Arena *arena, Zip *zip, const uint8_t *bytes, size_t le
 
 Zip zip_open(Arena *arena, const Recipe *file, const char *name)
 {
-    Zip zip = {.file = file, .name = name};
+    Zip zip = {.arena = arena, .file = file, .name = name};
     Directory directory = find_directory(arena, &zip);
     uint8_t *bytes = arena_alloc(arena, directory.size, 1);
     recipe_fetch(file, directory.offset, directory.size, bytes);
@@ -179,7 +179,7 @@ const Recipe *zip_content(Arena *arena, const Zip *zip, const ZipEntry *entry)
         refuse_damaged(zip->name, "record %s cannot give %" PRIu64 " bytes from %" PRIu64, entry->name,
                        entry->size, entry->packed_size);
 
-    const char *label = arena_printf(arena, "record %s of %s", entry->name, zip->name);
+    const char *label = arena_printf(zip->arena, "record %s of %s", entry->name, zip->name);
     const Recipe *bytes = recipe_slice(arena, zip->file, data_offset(zip, entry), entry->packed_size);
     if (deflated)
         bytes = recipe_inflate(arena, bytes, entry->size, label);

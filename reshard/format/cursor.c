@@ -1,21 +1,21 @@
-#include "reshard/format/input.h"
+#include "reshard/format/cursor.h"
 
 #include "reshard/format/bytes.h"
 #include "reshard/format/diagnose.h"
 #include "reshard/format/limits.h"
 
-Input input_from_memory(const char *bytes, size_t size, const char *name)
+Cursor cursor_from_memory(const char *bytes, size_t size, const char *name)
 {
-    return (Input){.name = name, .size = size, .next = bytes, .at_hand = size};
+    return (Cursor){.name = name, .size = size, .next = bytes, .at_hand = size};
 }
 
-Input input_from_file(Arena *arena, const Recipe *file, const char *name)
+Cursor cursor_from_file(Arena *arena, const Recipe *file, const char *name)
 {
-    return (Input){.name = name, .arena = arena, .file = file, .size = recipe_size(file), .next = ""};
+    return (Cursor){.name = name, .arena = arena, .file = file, .size = recipe_size(file), .next = ""};
 }
 
 /* Tensor data follows the pickle, so looking ahead grows only with what has been taken. */
-static void fetch(Input *input, uint64_t needed)
+static void fetch(Cursor *input, uint64_t needed)
 {
     uint64_t left = input->size - input->offset;
     uint64_t size = needed + input->offset / 4 + 1024;
@@ -25,7 +25,7 @@ static void fetch(Input *input, uint64_t needed)
     input->next = bytes;
 }
 
-const char *input_take(Input *input, uint64_t size)
+const char *cursor_take(Cursor *input, uint64_t size)
 {
     if (size > input->size - input->offset)
         refuse_cut_off(input->name, "it ends in the middle of a pickle");
@@ -40,16 +40,16 @@ const char *input_take(Input *input, uint64_t size)
     return bytes;
 }
 
-uint64_t input_number(Input *input, size_t size)
+uint64_t cursor_number(Cursor *input, size_t size)
 {
-    return little_endian(input_take(input, size), size);
+    return little_endian(cursor_take(input, size), size);
 }
 
-const char *input_line(Input *input, Arena *arena, size_t *size)
+const char *cursor_line(Cursor *input, Arena *arena, size_t *size)
 {
     char line[MAX_NAME_BYTES];
     for (*size = 0; *size < sizeof line; ++*size) {
-        line[*size] = *input_take(input, 1);
+        line[*size] = *cursor_take(input, 1);
         if (line[*size] == '\n')
             return arena_copy(arena, line, *size);
     }

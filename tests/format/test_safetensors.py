@@ -1,0 +1,73 @@
+"""The safetensors library judges a file that was read and written again."""
+
+import json
+import struct
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+
+from format import samples
+from format.driver import Rewriter
+from support.trees import assert_same
+
+SUFFIX = ".safetensors"
+
+
+@pytest.fixture
+def rewrite(tmp_path):
+    return Rewriter(tmp_path)
+
+
+def by_hand(header, data):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def entry(begin, end, dtype="U8", shape=None):
+    return {"dtype": dtype, "shape": shape or [end - begin], "data_offsets": [begin, end]}
+
+
+def test_tensors_pass_through(rewrite):
+    dtypes = [name for name in samples.CLASSIC_DTYPES + samples.UNTYPED_DTYPES if name != "complex128"]
+    want = samples.of_each(dtypes) | {"scalar": torch.tensor(2.0), "empty": torch.empty(0, 3), 'é "\\': torch.ones(1)}
+    target = rewrite(safetensors.torch.save(want), suffix=SUFFIX)
+    with safetensors.safe_open(target, "pt") as file:
+        assert file.metadata() == {"format": "pt"}
+        assert_same({name: file.get_tensor(name) for name in file.keys()}, want, ordered=False)  # noqa: SIM118
+
+
+def test_any_order_is_read_and_wide_types_are_aligned(rewrite):
+    source = by_hand({"wide": entry(3, 11, "F64", [1]), "narrow": entry(0, 3)}, b"abc" + struct.pack("<d", 0.5))
+    target = rewrite(source, suffix=SUFFIX)
+    assert list(rewrite.tensors) == ["narrow", "wide"]
+    assert_same(safetensors.torch.load_file(target), safetensors.torch.load(source), ordered=False)
+    assert target.read_bytes().index(struct.pack("<d", 0.5)) % 8 == 0
+
+
+def test_no_tensors(rewrite):
+    assert safetensors.torch.load_file(rewrite(by_hand({}, b""), suffix=SUFFIX)) == {}
+
+
+REFUSED = {
+    "overlaps another": by_hand({"a": entry(0, 2), "b": entry(1, 3)}, b"abc"),
+    "follows a gap": by_hand({"a": entry(1, 3)}, b"abc"),
+    "1 bytes follow": by_hand({"a": entry(0, 2)}, b"abc"),
+    "ends within tensor a": by_hand({"a": entry(0, 4)}, b"abc"),
+    "ends within its header": by_hand({"a": entry(0, 3)}, b"abc")[:20],
+    "do not match its shape": by_hand({"a": entry(0, 3, "F16")}, b"abc"),
+    "impossible": by_hand({"a": entry(0, 3, shape=[2**40, 2**40])}, b"abc"),
+    "as F7": by_hand({"a": entry(0, 3, "F7")}, b"abc"),
+    "not valid JSON": struct.pack("<Q", 4) + b"{}\0\0",
+    "which is the limit": struct.pack("<Q", 100_000_001) + b"{}",
+    "written by torch.save": samples.saved({}),
+    "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
+}
+
+
+@pytest.mark.parametrize("phrase", REFUSED)
+def test_what_the_library_refuses_is_refused(rewrite, phrase):
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.torch.load(REFUSED[phrase])
+    rewrite.refuses(REFUSED[phrase], phrase, suffix=SUFFIX)

@@ -1,0 +1,21 @@
+# scripts/fuzz builds these, in a tree of their own in which all code is instrumented.
+option(CKPTFS_FUZZ "Build the libFuzzer targets; needs clang" OFF)
+file(GLOB sources CONFIGURE_DEPENDS fuzz_*.c)
+if(NOT CKPTFS_FUZZ)
+  add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources} harness.c) # so that clang-tidy knows them
+  return()
+endif()
+if(NOT CMAKE_C_COMPILER_ID MATCHES Clang)
+  message(FATAL_ERROR "CKPTFS_FUZZ needs clang: add -DCMAKE_C_COMPILER=clang")
+endif()
+
+target_compile_options(reshard PRIVATE -fsanitize=fuzzer-no-link)
+add_custom_target(fuzzers)
+foreach(source ${sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source} harness.c)
+  target_link_libraries(${name} PRIVATE reshard)
+  target_compile_options(${name} PRIVATE -fsanitize=fuzzer)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers ${name})
+endforeach()

@@ -1,0 +1,7 @@
+#include "reshard/format/legacy.h"
+#include "tests/fuzz/harness.h"
+
+void fuzz(Arena *arena, const char *bytes, size_t size)
+{
+    check_document(arena, legacy_read(arena, recipe_literal(arena, bytes, size), "input"));
+}

@@ -1,0 +1,71 @@
+"""Writes each fuzz target's first inputs to FOLDER/TARGET/. From tests/: python -m fuzz.seeds FOLDER"""
+
+import io
+import json
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+
+import safetensors.torch
+
+from format import samples
+from format.samples import packed, records, saved
+
+
+def small_objects():
+    """The samples, a member at a time: short inputs mutate to more effect."""
+    for group in (samples.plain(), samples.spellings(), samples.exotics(), samples.foreign()):
+        yield from group.values()
+    yield samples.cycles()
+    yield samples.NeedsSetter()
+
+
+def without_crcs(archive):
+    """A CRC of zero is not checked, so that a mutation gets past it."""
+    for entry in zipfile.ZipFile(io.BytesIO(archive)).infolist():
+        if entry.CRC:
+            archive = archive.replace(entry.CRC.to_bytes(4, "little"), bytes(4))
+    return archive
+
+
+def torch_seeds():
+    archive = saved(samples.views())
+    unpacked = records(archive)
+    variants = [archive, packed(unpacked, zipfile.ZIP_DEFLATED), packed(unpacked, zip64=True, comment=b"note")]
+    return [archive, *map(without_crcs, variants)]
+
+
+def pickle_seeds():
+    return [records(saved(value, protocol=p))["archive/data.pkl"] for value in small_objects() for p in (2, 5)]
+
+
+def legacy_seeds():
+    return [saved(value, legacy=True) for value in small_objects()]
+
+
+def safetensors_seeds():
+    tensors = samples.of_each(["float16", "int64", "bool"]) | {"empty": samples.counting(0, 2)}
+    return [safetensors.torch.save(tensors, {"format": "pt"}), safetensors.torch.save({})]
+
+
+def json_seeds():
+    value = {"numbers": samples.plain()["numbers"], "text": 'é😀\n"', "nested": [{"a": [None, True]}, {}, -1e999]}
+    return [json.dumps(value).encode(), json.dumps(value, indent=2, ensure_ascii=False).encode("utf-8-sig")]
+
+
+SEEDS = {
+    "torch": torch_seeds,
+    "pickle": pickle_seeds,
+    "legacy": legacy_seeds,
+    "safetensors": safetensors_seeds,
+    "json": json_seeds,
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for target, seeds in SEEDS.items():
+        folder = Path(sys.argv[1], target)
+        folder.mkdir(parents=True, exist_ok=True)
+        for index, seed in enumerate(seeds()):
+            (folder / f"seed-{index}").write_bytes(seed)
