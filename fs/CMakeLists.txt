@@ -9,9 +9,5 @@ target_compile_definitions(
   ckptfs PRIVATE CKPTFS_VERSION="${PROJECT_VERSION}"
                  FUSE_USE_VERSION=$<IF:$<VERSION_LESS:${FUSE_VERSION},3.12>,35,312>)
 
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/reshard/engine.c)
-  set_target_properties(ckptfs PROPERTIES EXCLUDE_FROM_ALL ON)
-endif()
-
 # `mount -t fuse.ckptfs` needs nothing more: libfuse's mount.fuse3 looks for ckptfs on the system's PATH.
 install(TARGETS ckptfs RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
