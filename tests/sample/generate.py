@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parent / "gpt"
 
 
 def sample_model(mp):
-    """The files name their own head count and vocabulary, so they mount with no option."""
+    """The files name their own head count and padding, so they mount with no option."""
     model = Gpt(hidden=24, heads=12, vocab=100, vocab_multiple=8, version=2)
     args = Namespace(
         num_layers=model.layers,

@@ -38,8 +38,8 @@ def test_int8_at_every_width(ckptfs, tmp_path, dtype):
         assert_int8(mount / f"mp2-int8-bits={bits}", model, 2, bits=bits)
 
 
-# The smallest weight has 1152 elements. Counts that do not divide leave DeepSpeed with further, shorter groups.
-@pytest.mark.parametrize("groups", [1, 7, 100, 700, 1152])
+# The smallest weight has 1152 elements and counts as an MLP's. A count that does not divide leaves further groups.
+@pytest.mark.parametrize("groups", [1, 7, 100, 350, 576])
 @pytest.mark.parametrize("extra", ["on", "off"])
 def test_int8_with_any_groups(ckptfs, tmp_path, groups, extra):
     model = Gpt(layers=1)
@@ -48,7 +48,7 @@ def test_int8_with_any_groups(ckptfs, tmp_path, groups, extra):
 
 
 def test_int8_refuses_more_groups_than_elements(ckptfs, tmp_path):
-    ckptfs.refuses(Gpt().save(tmp_path, 2), "attention.dense.weight", "groups=", quant="int8", groups=1153)
+    ckptfs.refuses(Gpt().save(tmp_path, 2), "attention.dense.weight", "groups=", quant="int8", groups=577)
 
 
 @pytest.mark.parametrize("factor", [0.0, 1e-40, 1e-6, 1e30])
@@ -109,7 +109,10 @@ def by_rows(shard, bits):
     ids=["glm-130b", "glm", "megatron-fp32"],
 )
 def test_rows_are_quantized_after_slicing(ckptfs, tmp_path, model, bits):
-    mount = ckptfs.mount(model.save(tmp_path, 4), heads=model.heads)
+    rules = tmp_path / "rules.json"
+    rules.write_text(json.dumps({"facts": {"gated": True}}))
+    layout = {"qkv": "interleaved", "rules": rules} if model.glm130b else {}
+    mount = ckptfs.mount(model.save(tmp_path / "source", 4), heads=model.heads, **layout)
     for mp in (1, 4, 6):
         for rank in range(mp):
             want = model.state(mp, rank) | {"module": by_rows(model.shard(mp, rank), bits)}

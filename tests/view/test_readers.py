@@ -128,7 +128,7 @@ DIGESTS = {
 
 @pytest.mark.parametrize("view", DIGESTS)
 def test_the_samples_bytes_are_pinned(ckptfs, view):
-    data = (ckptfs.mount(SAMPLE) / view / "global_step100" / shard_name(0)).read_bytes()
+    data = (ckptfs.mount(SAMPLE, vocab=100) / view / "global_step100" / shard_name(0)).read_bytes()
     assert hashlib.sha256(data).hexdigest() == DIGESTS[view]
 
 

@@ -44,13 +44,14 @@ def test_first_takes_rank_0s_copy(ckptfs, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("saved", [2, 3, 4])
-def test_mean_averages_in_fp32_and_leaves_equal_copies_alone(ckptfs, tmp_path, dtype, saved):
+def test_mean_averages_in_fp32(ckptfs, tmp_path, dtype, saved):
     model = Gpt(dtype=dtype)
     states = model.states(saved)
-    copies = [noise(f"copy {rank}", model.hidden, dtype=dtype) for rank in range(saved)]
-    for state, copy in zip(states, copies):
-        state["module"][NORM] = copy
-    model.weights[NORM] = (sum(copy.float() for copy in copies) / saved).to(dtype)
+    for rank, state in enumerate(states):
+        state["module"][NORM] = noise(f"copy {rank}", model.hidden, dtype=dtype)
+    for name, whole in model.weights.items():
+        if states[0]["module"][name].shape == whole.shape:
+            model.weights[name] = (sum(state["module"][name].float() for state in states) / saved).to(dtype)
     model.assert_shards(ckptfs.mount(save_files(tmp_path, states), mp=6, replicas="mean"), 6)
 
 

@@ -82,10 +82,10 @@ def test_a_relative_path_means_what_it_meant_where_typed(ckptfs, tmp_path, write
 
 BAD_RULES = {
     "not JSON": ('{"tensors": [', ["mine.json"]),
-    "not a list": ('{"tensors": 3}', ["mine.json", "tensors"]),
+    "not a list": ('{"tensors": 3}', ["mine.json:1", "list"]),
     "no pattern": ([{"axis": 0}], ["mine.json", "match"]),
     "misspelt field": ([{"match": "*.gain", "axes": 0}, *RULES], ["mine.json", "axes"]),
-    "axis as text": ([{"match": "*.gain", "axis": "rows"}, *RULES], ["mine.json", "axis"]),
+    "axis as text": ([{"match": "*.gain", "axis": "rows"}, *RULES], ["mine.json:1", "rows"]),
     "no such axis": ([{"match": "*.adapter.up.weight", "axis": 2}, *RULES], ["adapter.up.weight", "axis"]),
     "does not divide": ([{"match": "*.gain", "axis": 0}, *RULES], [LAYER + "gain", "mp=3"]),
 }

@@ -91,8 +91,8 @@ def test_the_root_lists_the_sizes_that_the_heads_allow(ckptfs, tmp_path):
 
 def test_with_no_head_count_the_mount_says_so(ckptfs, tmp_path):
     source = Gpt().save(tmp_path, 2)
-    assert "heads=" in ckptfs.mount(source, mp=4).log()
-    assert "heads=" not in ckptfs.mount(source, mp=4, heads=12).log()
+    assert "only divisibility" in ckptfs.mount(source, mp=4).log()
+    assert "only divisibility" not in ckptfs.mount(source, mp=4, heads=12).log()
 
 
 def test_the_mount_names_the_layout_it_took(ckptfs, tmp_path):

@@ -22,9 +22,16 @@ def test_rows_are_added_and_dropped(ckptfs, tmp_path, saved, mp, head):
 
 
 def test_the_sizes_in_args_are_read_and_rewritten(ckptfs, tmp_path):
-    mount = ckptfs.mount(sample_model(4).save(tmp_path, 4))
+    mount = ckptfs.mount(sample_model(4).save(tmp_path, 4), vocab=100)
     for mp in (1, 3, 6):
         sample_model(mp).assert_shards(mount / f"mp{mp}", mp)
+
+
+def test_the_stored_size_can_settle_the_new_one(ckptfs, tmp_path):
+    # 112 rows at mp=2 mean 97 to 112 words, and mp=3 pads all of those to 120.
+    mount = ckptfs.mount(sample_model(2).save(tmp_path, 2), mp=3)
+    sample_model(3).assert_shards(mount, 3)
+    assert "vocab=" not in mount.log()
 
 
 def test_stored_padding_is_kept_where_it_fits(ckptfs, tmp_path):
