@@ -118,11 +118,13 @@ const char *facts_format(Facts *facts, const char *text)
     Buffer out = {0};
     for (const char *open, *close; (open = strchr(text, '{')) && (close = strchr(open, '}'));
          text = close + 1) {
-        const char *name = arena_copy(arena, open + 1, (size_t)(close - open) - 1);
+        size_t length = (size_t)(close - open) - 1;
+        bool padded = length > 3 && !memcmp(close - 3, ":02", 3);
+        const char *name = arena_copy(arena, open + 1, padded ? length - 3 : length);
         bool is_fact = fact_is_built_in(name) || map_get(facts->definitions, name);
         buffer_append(arena, &out, text, (size_t)((is_fact ? open : close + 1) - text));
-        if (is_fact)
-            buffer_printf(arena, &out, "%s", value_text(arena, facts_get(facts, name)));
+        const char *value = is_fact ? value_text(arena, facts_get(facts, name)) : "";
+        buffer_printf(arena, &out, "%s%s", padded && strlen(value) == 1 ? "0" : "", value);
     }
     buffer_printf(arena, &out, "%s", text);
     return out.items;

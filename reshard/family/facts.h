@@ -52,7 +52,7 @@ Object *facts_evaluate(Facts *facts, const Expr *expr);
 /* The fact as a positive integer, or 0 if it is null; anything else is refused. */
 int64_t facts_count(Facts *facts, const char *name);
 
-/* `text`, with each {fact} replaced by its value. */
+/* `text`, with each {fact} replaced by its value. {fact:02} pads it to two digits, as in a file name. */
 const char *facts_format(Facts *facts, const char *text);
 
 /* Refuses a call that names no function or has the wrong arguments. Adds the file it reads to `neighbours`.

@@ -126,11 +126,11 @@ static void check_same(const Checkpoint *checkpoint, const ShardSet *set)
         const Object *first = object_path(set->shards[0].document.root, *path);
         for (int rank = 1; rank < set->ranks; rank++) {
             const Object *other = object_path(set->shards[rank].document.root, *path);
-            if (first && other && !object_equal(first, other))
+            if (first && other ? !object_equal(first, other) : first != other)
                 refuse("%s is %s in %s but %s in %s; these shards do not belong together, so restore the "
                        "right file",
-                       *path, value_text(arena, first), set->names[0], value_text(arena, other),
-                       set->names[rank]);
+                       *path, first ? value_text(arena, first) : "absent", set->names[0],
+                       other ? value_text(arena, other) : "absent", set->names[rank]);
         }
     }
 }
