@@ -118,11 +118,11 @@ def test_the_sample_mounts_with_no_option(ckptfs, tmp_path):
 
 # Copies and checksums of a view outlive a release, so a change to these is a change of format.
 DIGESTS = {
-    "mp1": "",
-    "mp3": "",
-    "mp3-bf16": "",
-    "mp1-int8": "",
-    "mp3-row4": "",
+    "mp1": "ee813d52cb3e1e316e23c7de5e213b63112ba5a2cbd8483cd8b012484ff9f0f2",
+    "mp3": "f3ad7eff355ec424b267bf4f5080dbce726dabedbec7997bc8bba1f527362a70",
+    "mp3-bf16": "7da93c278d65ebcd7f1e1bbf3ae080d3aab0e0844cab62cd78cf5ea62a1989e0",
+    "mp1-int8": "88dd9a0d0423cc8bdc71f48b8c8e95148d0ce18595b11b7c120f604ca8bb39bd",
+    "mp3-row4": "35fb747968bf2727a09c1bdb25a1ed23e1e8cfe9f1b9cecec86b94a500cd4108",
 }
 
 

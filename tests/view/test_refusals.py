@@ -75,7 +75,10 @@ DAMAGE = {
     "shard of another size": (replace(lambda: Gpt().state(3, 2)), [THIRD]),
     "shard of another width": (replace(lambda: Gpt(hidden=24).state(4, 2)), [THIRD]),
     "shard of another depth": (replace(lambda: Gpt(layers=3).state(4, 2)), [THIRD, "layers.2"]),
-    "shard of another run": (replace(lambda: Gpt(seed=1).state(4, 2)), ["position_embeddings", "ranks 0 and 2", "replicas="]),
+    "shard of another run": (
+        replace(lambda: Gpt(seed=1).state(4, 2)),
+        ["position_embeddings", "ranks 0 and 2", "replicas="],
+    ),
     "shard of another step": (replace(lambda: Gpt().state(4, 2) | {"iteration": 200}), [THIRD, "iteration"]),
     "shard of another version": (replace(lambda: Gpt(version=2.0).state(4, 2)), [THIRD, "checkpoint_version"]),
     "tensor missing": (edit_weights(lambda shard: shard.pop(DENSE)), [THIRD, DENSE]),
