@@ -40,7 +40,7 @@ static const void *key_bytes(const Key *key)
 
 static Member *find_member(const Object *mapping, Key key)
 {
-    if (!object_is_container(mapping))
+    if (!mapping || !object_is_container(mapping))
         return NULL;
     if (mapping->index.count) {
         const size_t *position = map_find(&mapping->index, key_bytes(&key), key.size);
