@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,6 +51,7 @@ static bool open_cache(Runtime *runtime, const RuntimeOptions *options, Error *e
         log_notice("%s; reads go on without a cache", error->message);
         return true;
     }
+    signal(SIGXFSZ, SIG_IGN); /* an entry larger than `ulimit -f` must not end the process */
     runtime->keeps_copies = options->cache == CACHE_ALL;
     runtime->warming = options->warming;
     runtime->ring = ring_open();

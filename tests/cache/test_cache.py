@@ -1,6 +1,7 @@
 """Each promise of docs/cache.md, through real mounts and their counters."""
 
 import os
+import resource
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -197,6 +198,17 @@ def test_a_folder_that_cannot_be_made_draws_one_warning(ckptfs, model, source):
     with ckptfs.mount(source, **VIEW) as mount:
         assert_cast(mount / SHARD, model)
     assert mount.log().count("not caching") == 1
+
+
+def test_writes_that_fail_leave_no_partial_entry(ckptfs, model, source):
+    with ckptfs.mount(source, **VIEW) as mount:
+        resource.prlimit(mount.daemon.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+        assert_cast(mount / SHARD, model)
+    assert entries(ckptfs)
+    assert not list(ckptfs.cache_dir.rglob("draft-*"))
+    with ckptfs.mount(source, **VIEW) as mount:
+        assert_cast(mount / SHARD, model)
+        assert mount.stats()["cache_hits"] > 0 and mount.stats()["cache_misses"] > 0
 
 
 def test_a_killed_daemon_leaves_a_usable_cache(ckptfs, source):
