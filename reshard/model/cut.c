@@ -24,7 +24,7 @@ static void evaluate_sections(const Rule *rule, Facts *facts, const char *tensor
         cut->sections[cut->section_count++] = size;
         divisor = greatest_common_divisor(size, divisor);
     }
-    for (int64_t i = 0; i < cut->section_count; i++)
+    for (int64_t i = 0; divisor > 1 && i < cut->section_count; i++)
         cut->sections[i] /= divisor;
     if (!cut->section_count)
         cut->sections[cut->section_count++] = 1;
@@ -75,7 +75,7 @@ static int64_t section_total(const Cut *cut)
     int64_t total = 0;
     for (int64_t i = 0; i < cut->section_count; i++)
         total += cut->sections[i];
-    return total;
+    return total > 0 ? total : 1;
 }
 
 const Logical *replicas_join(Arena *arena, const Logical *const *copies, int count, Replicas replicas,
