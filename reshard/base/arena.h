@@ -52,8 +52,8 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource);
     } while (0)
 
 /* `item` points to each element in turn. */
-#define FOR_EACH(item, vector)                               \
-    for (__typeof__(*(vector).items) *item = (vector).items; \
+#define FOR_EACH(item, vector)                                 \
+    for (__typeof__(*(vector).items) *(item) = (vector).items; \
          (item) && (item) < (vector).items + (vector).count; (item)++)
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))

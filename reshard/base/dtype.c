@@ -39,29 +39,31 @@ const DType dtypes[] = {
 };
 const size_t dtype_count = COUNT_OF(dtypes);
 
-static const DType *find(size_t column, const char *wanted)
+typedef enum { BY_NAME, BY_STORAGE, BY_SAFETENSORS } Column;
+
+static const DType *find(Column column, const char *wanted)
 {
-    for (size_t i = 0; i < dtype_count; i++) {
-        const char *spelling = *(const char *const *)((const char *)&dtypes[i] + column);
-        if (spelling && !strcmp(spelling, wanted))
-            return &dtypes[i];
+    for (const DType *dtype = dtypes; dtype < dtypes + dtype_count; dtype++) {
+        const char *spellings[] = {dtype->name, dtype->storage, dtype->safetensors};
+        if (spellings[column] && !strcmp(spellings[column], wanted))
+            return dtype;
     }
     return NULL;
 }
 
 const DType *dtype_named(const char *name)
 {
-    return find(offsetof(DType, name), name);
+    return find(BY_NAME, name);
 }
 
 const DType *dtype_of_storage(const char *storage)
 {
-    return find(offsetof(DType, storage), storage);
+    return find(BY_STORAGE, storage);
 }
 
 const DType *dtype_of_safetensors(const char *code)
 {
-    return find(offsetof(DType, safetensors), code);
+    return find(BY_SAFETENSORS, code);
 }
 
 int64_t shape_elements(const Shape *shape)
