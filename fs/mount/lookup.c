@@ -52,7 +52,7 @@ static bool check_view(const Mount *mount, const View *view, const char *name, E
 {
     Node *known = nodes_find(mount->nodes, nodes_root(mount->nodes), name);
     if (known)
-        nodes_forget(mount->nodes, known, 1);
+        node_release(known);
     /* If the newest tag is itself at fault, being half written perhaps, the older ones must stay in reach. */
     if (known || engine_check(mount->engine, view, error) || !engine_check(mount->engine, NULL, &(Error){0}))
         return true;

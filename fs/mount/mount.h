@@ -1,7 +1,7 @@
 /* What the requests of one mount share. Nothing here changes while it is served. */
 #pragma once
 
-#include "fs/mount/node.h"
+#include "fs/mount/handle.h"
 #include "fs/save/overlay.h"
 
 typedef struct {
@@ -10,4 +10,5 @@ typedef struct {
     Runtime *runtime;
     Overlay *overlay; /* NULL without save= */
     Nodes *nodes;
+    Handles *handles;
 } Mount;

@@ -1,6 +1,5 @@
 /* Operations on names: look-ups, attributes and listings. */
 #include <errno.h>
-#include <stdlib.h>
 #include <sys/param.h>
 
 #include "fs/mount/operations.h"
@@ -55,7 +54,7 @@ void reply_lookup(fuse_req_t request, Node *parent, const char *name)
     }
     struct fuse_entry_param description = describe_node(mount, node);
     if (fuse_reply_entry(request, &description))
-        nodes_forget(mount->nodes, node, 1);
+        node_release(node);
 }
 
 void reply_stat(fuse_req_t request, Node *node)
@@ -67,6 +66,17 @@ void reply_stat(fuse_req_t request, Node *node)
         fuse_reply_attr(request, &stat, trusted_for(mount));
     else
         reply_error(request, &error);
+}
+
+void reply_open(fuse_req_t request, struct fuse_file_info *file, Handle *handle, bool opened,
+                const Error *error)
+{
+    const Mount *mount = fuse_req_userdata(request);
+    file->fh = (uintptr_t)handle;
+    if (!opened)
+        reply_error(request, error);
+    if (!opened || fuse_reply_open(request, file))
+        handle_close(mount->handles, handle);
 }
 
 static void on_init(void *mount, struct fuse_conn_info *connection)
@@ -98,51 +108,31 @@ static void on_getattr(fuse_req_t request, fuse_ino_t id, struct fuse_file_info 
     reply_stat(request, node_of(fuse_req_userdata(request), id));
 }
 
-typedef struct {
-    Listing listing;
-    bool started;
-} OpenFolder;
-
-static bool list_afresh(fuse_req_t request, fuse_ino_t id, OpenFolder *folder, Error *error)
+static bool list_afresh(fuse_req_t request, Handle *folder, Error *error)
 {
-    const Mount *mount = fuse_req_userdata(request);
     Caller caller;
     caller_of(request, &caller);
     drop_listing(&folder->listing);
-    return lookup_list(mount, &caller, node_of(mount, id), &folder->listing, error);
-}
-
-static void close_folder(OpenFolder *folder)
-{
-    drop_listing(&folder->listing);
-    free(folder);
+    return lookup_list(fuse_req_userdata(request), &caller, folder->node, &folder->listing, error);
 }
 
 static void on_opendir(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
 {
-    OpenFolder *folder = calloc(1, sizeof *folder);
-    if (!folder) {
-        fuse_reply_err(request, ENOMEM);
-        return;
-    }
-    file->fh = (uintptr_t)folder;
+    const Mount *mount = fuse_req_userdata(request);
     Error error;
-    if (!list_afresh(request, id, folder, &error)) {
-        reply_error(request, &error);
-        close_folder(folder);
-    } else if (fuse_reply_open(request, file)) {
-        close_folder(folder);
-    }
+    Handle *folder = handle_new(mount->handles, node_of(mount, id), &error);
+    reply_open(request, file, folder, folder && list_afresh(request, folder, &error), &error);
 }
 
 static void on_readdir(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
                        struct fuse_file_info *file)
 {
-    OpenFolder *folder = held_by(file);
+    (void)id;
+    Handle *folder = handle_of(file);
     Error error;
-    bool rewound = folder->started && !offset;
-    folder->started = true;
-    if (rewound && !list_afresh(request, id, folder, &error)) {
+    bool rewound = folder->was_read && !offset;
+    folder->was_read = true;
+    if (rewound && !list_afresh(request, folder, &error)) {
         reply_error(request, &error);
         return;
     }
@@ -161,10 +151,11 @@ static void on_readdir(fuse_req_t request, fuse_ino_t id, size_t size, off_t off
     fuse_reply_buf(request, page, used);
 }
 
-static void on_releasedir(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
+static void on_release(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
 {
     (void)id;
-    close_folder(held_by(file));
+    const Mount *mount = fuse_req_userdata(request);
+    handle_close(mount->handles, handle_of(file));
     fuse_reply_err(request, 0);
 }
 
@@ -192,6 +183,7 @@ void add_name_operations(struct fuse_lowlevel_ops *operations)
     operations->getattr = on_getattr;
     operations->opendir = on_opendir;
     operations->readdir = on_readdir;
-    operations->releasedir = on_releasedir;
+    operations->releasedir = on_release;
+    operations->release = on_release;
     operations->statfs = on_statfs;
 }

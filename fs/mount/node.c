@@ -192,6 +192,17 @@ void nodes_forget(Nodes *nodes, Node *node, uint64_t lookups)
     free_all(&ended); /* closing a pin may wait for a disk */
 }
 
+void node_retain(Node *node)
+{
+    LOCK_SCOPE(node->nodes);
+    node->holds++;
+}
+
+void node_release(Node *node)
+{
+    nodes_forget(node->nodes, node, 1);
+}
+
 Node *nodes_find(Nodes *nodes, Node *parent, const char *name)
 {
     LOCK_SCOPE(nodes);

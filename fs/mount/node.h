@@ -42,6 +42,10 @@ Node *nodes_root(Nodes *nodes);
 Node *nodes_remember(Nodes *nodes, Node *parent, const char *name, const Finding *finding);
 void nodes_forget(Nodes *nodes, Node *node, uint64_t lookups);
 
+/* Keep a node as a look-up would. */
+void node_retain(Node *node);
+void node_release(Node *node);
+
 /* Counts one look-up of the node that has this name, and returns it; NULL if there is none. */
 Node *nodes_find(Nodes *nodes, Node *parent, const char *name);
 

@@ -7,20 +7,13 @@
 
 void add_name_operations(struct fuse_lowlevel_ops *operations);  /* look-ups, attributes, listings */
 void add_xattr_operations(struct fuse_lowlevel_ops *operations); /* extended attributes */
-void add_read_operations(struct fuse_lowlevel_ops *operations);  /* open, read, release */
+void add_read_operations(struct fuse_lowlevel_ops *operations);  /* open and read */
 void add_write_operations(struct fuse_lowlevel_ops *operations); /* only with save= */
 
-/* An open file: one of the three. */
-typedef struct {
-    Entry *entry;
-    char *text; /* a control file's, as it was when opened */
-    int fd;     /* a saved file's, else -1 */
-} Handle;
-
 /* NOLINTBEGIN(performance-no-int-to-ptr): node ids and file handles are addresses. */
-static inline void *held_by(const struct fuse_file_info *file)
+static inline Handle *handle_of(const struct fuse_file_info *file)
 {
-    return (void *)(uintptr_t)file->fh;
+    return (Handle *)(uintptr_t)file->fh;
 }
 
 static inline Node *node_of(const Mount *mount, fuse_ino_t id)
@@ -43,6 +36,12 @@ void reply_stat(fuse_req_t request, Node *node);
 /* How a look-up describes a node to the kernel. */
 struct fuse_entry_param describe_node(const Mount *mount, Node *node);
 
-/* Makes `file` an open saved file. Takes `fd` over. */
-bool handle_saved(struct fuse_file_info *file, Node *node, int fd, Error *error);
-void handle_close(const struct fuse_file_info *file, Node *node);
+/* Answers an open with `handle` if it was `opened`, and otherwise closes that and answers with the error. */
+void reply_open(fuse_req_t request, struct fuse_file_info *file, Handle *handle, bool opened,
+                const Error *error);
+
+/* What cannot be read cannot be mapped either, so a second copy in the page cache would serve nobody. */
+static inline bool saved_file_is_direct(const struct fuse_file_info *file)
+{
+    return (file->flags & O_ACCMODE) == O_WRONLY;
+}

@@ -1,5 +1,4 @@
 /* Opening and reading files. */
-#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -11,55 +10,16 @@
 #include "fs/save/change.h"
 #include "fs/save/copy_up.h"
 
-static bool hold(struct fuse_file_info *file, Handle content, Error *error)
+static bool open_virtual(const Mount *mount, Handle *handle, struct fuse_file_info *file, Error *error)
 {
-    Handle *handle = malloc(sizeof *handle);
-    if (!handle)
-        return fail(error, ENOMEM);
-    *handle = content;
-    file->fh = (uintptr_t)handle;
-    return true;
-}
-
-bool handle_saved(struct fuse_file_info *file, Node *node, int fd, Error *error)
-{
-    SCOPED(fd) int own = fd;
-    SCOPED(fd) int pin = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (!succeeded(pin, error) || !hold(file, (Handle){.fd = fd}, error))
+    if (!node_open_in_view(handle->node, error))
         return false;
-    take_fd(&own);
-    node_pin(node, take_fd(&pin));
-    /* What cannot be read cannot be mapped either, so a second copy in the page cache would serve nobody. */
-    file->direct_io = (file->flags & O_ACCMODE) == O_WRONLY;
-    return true;
-}
-
-void handle_close(const struct fuse_file_info *file, Node *node)
-{
-    Handle *handle = held_by(file);
-    if (handle->entry)
-        node_close_in_view(node);
-    if (handle->fd >= 0)
-        node_unpin(node);
-    entry_release(handle->entry);
-    drop_fd(&handle->fd);
-    free(handle->text);
-    free(handle);
-}
-
-static bool open_virtual(const Mount *mount, Node *node, struct fuse_file_info *file, Error *error)
-{
-    if (!node_open_in_view(node, error))
-        return false;
-    Entry *entry = lookup_entry(mount, node, error);
-    if (!entry || !hold(file, (Handle){.entry = entry, .fd = -1}, error)) {
-        entry_release(entry);
-        node_close_in_view(node);
-        return false;
-    }
+    handle->entry = lookup_entry(mount, handle->node, error);
+    if (!handle->entry)
+        node_close_in_view(handle->node);
     file->direct_io = mount->options->io == IO_DIRECT;
     file->keep_cache = true; /* a node's bytes never change */
-    return true;
+    return handle->entry != NULL;
 }
 
 /* The copy is another node, which the kernel finds and opens when it is told that this one is stale. */
@@ -73,49 +33,47 @@ static bool open_virtual_to_write(const Mount *mount, Node *node, int flags, Err
     return (copied || error->code == ENOENT) && fail(error, ESTALE);
 }
 
-static bool open_saved(fuse_req_t request, Node *node, struct fuse_file_info *file, Error *error)
+static bool open_saved(fuse_req_t request, Handle *handle, struct fuse_file_info *file, Error *error)
 {
     Caller caller;
     caller_of(request, &caller);
-    SCOPED(fd) int reached = lookup_reach(fuse_req_userdata(request), node, error);
+    SCOPED(fd) int reached = lookup_reach(fuse_req_userdata(request), handle->node, error);
     int fd = reached < 0 ? -1 : change_open(&caller, reached, file->flags, error);
-    return fd >= 0 && handle_saved(file, node, fd, error);
+    file->direct_io = saved_file_is_direct(file);
+    return fd >= 0 && handle_take_saved(handle, fd, error);
 }
 
-static bool open_control(const Mount *mount, Node *node, struct fuse_file_info *file, Error *error)
+static bool open_control(const Mount *mount, Handle *handle, struct fuse_file_info *file, Error *error)
 {
     char path[PATH_MAX];
-    if (!node_path(node, "", path, error))
+    if (!node_path(handle->node, "", path, error))
         return false;
-    char *text = control_text(mount, pathname_last(path));
-    if (!text || !hold(file, (Handle){.text = text, .fd = -1}, error)) {
-        free(text);
-        return fail(error, ENOMEM);
-    }
+    handle->text = control_text(mount, pathname_last(path));
     file->direct_io = true; /* its size is not known beforehand */
-    return true;
+    return handle->text || fail(error, ENOMEM);
+}
+
+static bool open_file(fuse_req_t request, Handle *handle, struct fuse_file_info *file, Error *error)
+{
+    const Mount *mount = fuse_req_userdata(request);
+    bool writes = (file->flags & O_ACCMODE) != O_RDONLY || file->flags & O_TRUNC;
+    switch (node_kind(handle->node)) {
+    case NODE_SAVED:
+        return open_saved(request, handle, file, error);
+    case NODE_CONTROL:
+        return writes ? fail(error, EPERM) : open_control(mount, handle, file, error);
+    default:
+        return writes ? open_virtual_to_write(mount, handle->node, file->flags, error)
+                      : open_virtual(mount, handle, file, error);
+    }
 }
 
 static void on_open(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
 {
     const Mount *mount = fuse_req_userdata(request);
-    Node *node = node_of(mount, id);
-    bool writes = (file->flags & O_ACCMODE) != O_RDONLY || file->flags & O_TRUNC;
     Error error;
-    bool opened;
-    if (node_kind(node) == NODE_SAVED)
-        opened = open_saved(request, node, file, &error);
-    else if (node_kind(node) == NODE_CONTROL)
-        opened = writes ? fail(&error, EPERM) : open_control(mount, node, file, &error);
-    else if (writes)
-        opened = open_virtual_to_write(mount, node, file->flags, &error);
-    else
-        opened = open_virtual(mount, node, file, &error);
-
-    if (!opened)
-        reply_error(request, &error);
-    else if (fuse_reply_open(request, file))
-        handle_close(file, node);
+    Handle *handle = handle_new(mount->handles, node_of(mount, id), &error);
+    reply_open(request, file, handle, handle && open_file(request, handle, file, &error), &error);
 }
 
 typedef struct {
@@ -158,7 +116,7 @@ static void read_virtual(fuse_req_t request, const Entry *entry, size_t size, of
 static void on_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset, struct fuse_file_info *file)
 {
     (void)id;
-    const Handle *handle = held_by(file);
+    const Handle *handle = handle_of(file);
     if (handle->entry) {
         read_virtual(request, handle->entry, size, offset);
     } else if (handle->text) {
@@ -173,15 +131,8 @@ static void on_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset
     }
 }
 
-static void on_release(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
-{
-    handle_close(file, node_of(fuse_req_userdata(request), id));
-    fuse_reply_err(request, 0);
-}
-
 void add_read_operations(struct fuse_lowlevel_ops *operations)
 {
     operations->open = on_open;
     operations->read = on_read;
-    operations->release = on_release;
 }

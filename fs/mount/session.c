@@ -17,6 +17,7 @@ enum { FEWEST_THREADS = 16, MOST_THREADS = 64 };
 struct Session {
     Setup setup;
     Mount mount;
+    Handles handles;
     struct fuse_session *fuse;
     bool handles_signals;
 };
@@ -146,7 +147,8 @@ Session *session_open(const char *source, const char *point, const Options *opti
         error_set(error, ENOMEM, "out of memory");
         return NULL;
     }
-    session->mount.options = options;
+    session->handles = (Handles){.lock = PTHREAD_MUTEX_INITIALIZER};
+    session->mount = (Mount){.options = options, .handles = &session->handles};
     char name[PATH_MAX];
     if (prepare(session, source, point, error) && pathname_resolve(name, source, error) &&
         attach(session, name, point, error))
@@ -187,6 +189,7 @@ void session_close(Session *session)
     }
     if (session->fuse)
         fuse_session_destroy(session->fuse);
+    handles_close_all(&session->handles);
     nodes_free(session->mount.nodes);
     overlay_close(session->mount.overlay);
     drop_setup(&session->setup);

@@ -88,23 +88,26 @@ static void on_link(fuse_req_t request, fuse_ino_t id, fuse_ino_t parent, const 
         make(request, parent, name, (Making){.original = fd});
 }
 
-static Node *create_file(Change *change, const char *name, mode_t mode, struct fuse_file_info *file)
+/* Counts one look-up of the new file's node. */
+static Handle *create_file(Change *change, const char *name, int flags, mode_t mode)
 {
-    Nodes *nodes = change->mount->nodes;
+    const Mount *mount = change->mount;
     Error *error = &change->error;
-    SCOPED(fd)
-    int fd = change_create(change->overlay, &change->caller, change->path, file->flags, mode, error);
+    SCOPED(fd) int fd = change_create(change->overlay, &change->caller, change->path, flags, mode, error);
     Finding finding = {.kind = NODE_SAVED};
     if (fd < 0 || !succeeded(fstat(fd, &finding.stat), error))
         return NULL;
     finding.generation = finding.stat.st_ino;
-    Node *node = nodes_remember(nodes, change->node, name, &finding);
-    if (!node)
+    Node *node = nodes_remember(mount->nodes, change->node, name, &finding);
+    if (!node) {
         fail(error, ENOMEM);
-    else if (handle_saved(file, node, take_fd(&fd), error))
-        return node;
-    else
-        nodes_forget(nodes, node, 1);
+        return NULL;
+    }
+    Handle *handle = handle_new(mount->handles, node, error);
+    if (handle && handle_take_saved(handle, take_fd(&fd), error))
+        return handle;
+    handle_close(mount->handles, handle);
+    node_release(node);
     return NULL;
 }
 
@@ -112,15 +115,18 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
                       struct fuse_file_info *file)
 {
     Change change;
-    Node *node = begin(&change, request, parent, name) ? create_file(&change, name, mode, file) : NULL;
-    if (!node) {
+    Handle *handle =
+        begin(&change, request, parent, name) ? create_file(&change, name, file->flags, mode) : NULL;
+    if (!handle) {
         reply_error(request, &change.error);
         return;
     }
-    struct fuse_entry_param description = describe_node(change.mount, node);
+    file->fh = (uintptr_t)handle;
+    file->direct_io = saved_file_is_direct(file);
+    struct fuse_entry_param description = describe_node(change.mount, handle->node);
     if (fuse_reply_create(request, &description, file)) {
-        handle_close(file, node);
-        nodes_forget(change.mount->nodes, node, 1);
+        node_release(handle->node);
+        handle_close(change.mount->handles, handle);
     }
 }
 
@@ -137,8 +143,7 @@ static void on_remove(fuse_req_t request, fuse_ino_t parent, const char *name)
 /* A reader that has just looked up the file being replaced must still be able to open it. */
 static bool replace(Change *change, Node *folder, const char *name, const char *path, unsigned flags)
 {
-    Nodes *nodes = change->mount->nodes;
-    Node *replaced = nodes_find(nodes, folder, name);
+    Node *replaced = nodes_find(change->mount->nodes, folder, name);
     int pin = -1;
     if (replaced && node_kind(replaced) == NODE_SAVED)
         pin = lookup_reach(change->mount, replaced, &change->error);
@@ -148,7 +153,7 @@ static bool replace(Change *change, Node *folder, const char *name, const char *
     if (pin >= 0 && !renamed)
         node_unpin(replaced);
     if (replaced)
-        nodes_forget(nodes, replaced, 1);
+        node_release(replaced);
     return renamed;
 }
 
@@ -204,7 +209,7 @@ static void on_setattr(fuse_req_t request, fuse_ino_t id, struct stat *stat, int
 {
     Change change;
     if (begin(&change, request, id, "") &&
-        set_attributes(&change, attributes_of(stat, set), file ? held_by(file) : NULL))
+        set_attributes(&change, attributes_of(stat, set), file ? handle_of(file) : NULL))
         reply_stat(request, change.node);
     else
         reply_error(request, &change.error);
@@ -222,16 +227,11 @@ static void on_readlink(fuse_req_t request, fuse_ino_t id)
         reply_error(request, &error);
 }
 
-static int fd_of(const struct fuse_file_info *file)
-{
-    return ((const Handle *)held_by(file))->fd;
-}
-
 static void on_write(fuse_req_t request, fuse_ino_t id, const char *bytes, size_t size, off_t offset,
                      struct fuse_file_info *file)
 {
     (void)id;
-    ssize_t written = pwrite(fd_of(file), bytes, size, offset);
+    ssize_t written = pwrite(handle_of(file)->fd, bytes, size, offset);
     if (written < 0)
         fuse_reply_err(request, errno);
     else
@@ -242,21 +242,21 @@ static void on_fallocate(fuse_req_t request, fuse_ino_t id, int mode, off_t offs
                          struct fuse_file_info *file)
 {
     (void)id;
-    fuse_reply_err(request, fallocate(fd_of(file), mode, offset, length) ? errno : 0);
+    fuse_reply_err(request, fallocate(handle_of(file)->fd, mode, offset, length) ? errno : 0);
 }
 
 /* NFS writes back, and reports a full disk, when a descriptor is closed. */
 static void on_flush(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
 {
     (void)id;
-    int twin = fcntl(fd_of(file), F_DUPFD_CLOEXEC, 0);
-    fuse_reply_err(request, fd_of(file) >= 0 && (twin < 0 || close(twin)) ? errno : 0);
+    int twin = fcntl(handle_of(file)->fd, F_DUPFD_CLOEXEC, 0);
+    fuse_reply_err(request, handle_of(file)->fd >= 0 && (twin < 0 || close(twin)) ? errno : 0);
 }
 
 static void on_fsync(fuse_req_t request, fuse_ino_t id, int data_only, struct fuse_file_info *file)
 {
     (void)id;
-    int fd = fd_of(file);
+    int fd = handle_of(file)->fd;
     fuse_reply_err(request, fd >= 0 && (data_only ? fdatasync(fd) : fsync(fd)) ? errno : 0);
 }
 
