@@ -73,11 +73,16 @@ static void run_first(Worker *worker)
     pthread_cond_broadcast(&worker->changed);
 }
 
+/* Only a privileged process can leave SCHED_IDLE; others wait a little longer for the thread to stop. */
+static void set_awaited(Worker *worker, bool awaited)
+{
+    if (worker->humble)
+        pthread_setschedparam(worker->thread, awaited ? SCHED_OTHER : SCHED_IDLE, &(struct sched_param){0});
+}
+
 static void *work(void *argument)
 {
     Worker *worker = argument;
-    if (worker->humble)
-        pthread_setschedparam(pthread_self(), SCHED_IDLE, &(struct sched_param){0});
     pthread_mutex_lock(&worker->lock);
     while (!worker->closing) {
         if (worker->count && !worker->flushing)
@@ -116,8 +121,10 @@ Worker *worker_open(Runtime *runtime, size_t capacity, bool humble, Error *error
     pthread_mutex_init(&worker->lock, NULL);
     pthread_cond_init(&worker->changed, NULL);
     errno = start_thread(worker);
-    if (errno == 0)
+    if (errno == 0) {
+        set_awaited(worker, false);
         return worker;
+    }
     error_from_errno(error, "cannot start a thread");
     free(worker);
     return NULL;
@@ -127,6 +134,7 @@ void worker_close(Worker *worker)
 {
     if (!worker)
         return;
+    set_awaited(worker, true);
     pthread_mutex_lock(&worker->lock);
     worker->closing = true;
     worker->interrupted = true;
@@ -168,6 +176,7 @@ void worker_flush(Worker *worker)
         pthread_cond_wait(&worker->changed, &worker->lock);
     worker->flushing = true;
     worker->interrupted = true;
+    set_awaited(worker, true);
     while (worker->busy)
         pthread_cond_wait(&worker->changed, &worker->lock);
     size_t count = worker->count;
@@ -177,6 +186,7 @@ void worker_flush(Worker *worker)
 
     pthread_mutex_lock(&worker->lock);
     drop_orders(worker, count);
+    set_awaited(worker, false);
     worker->flushing = false;
     worker->interrupted = false;
     pthread_cond_broadcast(&worker->changed);
