@@ -66,6 +66,14 @@ typedef struct {
     Assignments rewrites;
     VECTOR(ConfigRewrite) configs;
 
+    /* For layouts whose stages and expert ranks renumber. */
+    Strings layers;  /* patterns of tensors, with {layer} */
+    Strings experts; /* likewise, with {expert} */
+    Strings first_stage, last_stage;
+    const char *tied_head; /* the last stage's name for its copy of `tied_to`; slashes part nested keys */
+    const char *tied_to;
+    Assignments stage_rewrites; /* made only if the stages change; null sets None */
+
     Strings quant_int8; /* four patterns, in the order of a layer's scales */
     Strings quant_rows;
 } Family;

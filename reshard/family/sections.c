@@ -132,6 +132,13 @@ static const struct {
     {"optimizer_keys", section_texts, FIELD(optimizer_keys)},
     {"rewrite", section_assignments, FIELD(rewrites)},
     {"configs", section_configs, 0},
+    {"layers", section_patterns, FIELD(layers)},
+    {"experts", section_patterns, FIELD(experts)},
+    {"first_stage", section_patterns, FIELD(first_stage)},
+    {"last_stage", section_patterns, FIELD(last_stage)},
+    {"tied_head", section_text, FIELD(tied_head)},
+    {"tied_to", section_text, FIELD(tied_to)},
+    {"rewrite_stages", section_assignments, FIELD(stage_rewrites)},
     {"quant_int8", section_own_patterns, FIELD(quant_int8)},
     {"quant_rows", section_own_patterns, FIELD(quant_rows)},
 };

@@ -1,10 +1,12 @@
 #include "reshard/layout/layout.h"
 
 #include "reshard/family/pattern.h"
+#include "reshard/layout/megatron.h"
 
 /* A layout comes before any that would take some of its files for a whole checkpoint. */
 static const Layout *const layouts[] = {
     &ranks_layout,
+    &megatron_layout,
 };
 
 /* Passed through, such a file would sit among the view's shards at the source's size. */

@@ -173,9 +173,10 @@ static void fill_plan(void *argument)
     const Grid *source = &checkpoint->sizes;
     if (*view->as)
         refuse("%s cannot be presented as=%s", checkpoint->folder->label, view->as);
-    plan->sizes =
-        (Grid){size_or(view->mp, source->mp), size_or(view->pp, source->pp), size_or(view->vpp, source->vpp),
-               size_or(view->ep, source->ep), size_or(view->dp, source->dp)};
+    /* One stage has no virtual ones, and stages= without vpp= names real ones. */
+    int vpp = size_or(view->vpp, view->pp == 1 || view->stage_bounds ? 1 : source->vpp);
+    plan->sizes = (Grid){size_or(view->mp, source->mp), size_or(view->pp, source->pp), vpp,
+                         size_or(view->ep, source->ep), size_or(view->dp, source->dp)};
     plan->facts = checkpoint_facts(plan->arena, checkpoint, checkpoint->family, &plan->sizes);
     if (*view->dialect)
         facts_give(&plan->facts, "dialect", object_string(plan->arena, view->dialect));

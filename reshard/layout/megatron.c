@@ -1,0 +1,161 @@
+/* Finding and reading Megatron-LM's files. */
+#include "reshard/layout/megatron.h"
+
+#include <sys/param.h>
+
+#include "reshard/family/pattern.h"
+#include "reshard/model/extras.h"
+
+/* By how many numbers they have. With two, the second is a stage or an expert rank: only `args` can tell. */
+static const char *const folder_patterns[] = {
+    "mp_rank_{rank}",
+    "mp_rank_{rank}_{second}",
+    "mp_rank_{rank}_{second}_{third}",
+};
+
+/* ---- Finding ---- */
+
+static int count_numbers(const Name *name, Match *match)
+{
+    for (size_t i = 0; name->kind == NAME_FOLDER && i < COUNT_OF(folder_patterns); i++)
+        if (pattern_match(folder_patterns[i], name->name, match))
+            return (int)i + 1;
+    return 0;
+}
+
+static void widen(const Folder *folder, const Match *match, const char *field, int *size)
+{
+    int64_t number = match_number(match, field);
+    if (number >= MAX_RANKS)
+        refuse("%s%s: a checkpoint may have at most %d ranks", folder->label, match->name, MAX_RANKS);
+    /* A job writes a stage or an expert rank only if it has several. */
+    int least = strcmp(field, "rank") ? 2 : 1;
+    if (number >= 0)
+        *size = MAX(*size, MAX((int)number + 1, least));
+}
+
+static void find_megatron(Folder *folder)
+{
+    if (folder->site->descriptor)
+        return;
+    Checkpoint *checkpoint = NULL;
+    int form = 0;
+    FOR_EACH(name, folder->names) {
+        Match match;
+        int numbers = count_numbers(name, &match);
+        if (!numbers || (form && numbers != form))
+            continue;
+        if (!checkpoint)
+            checkpoint = checkpoint_add(folder, &megatron_layout, NEW(folder->arena, Megatron));
+        form = ((Megatron *)checkpoint->state)->numbers = numbers;
+        widen(folder, &match, "rank", &checkpoint->sizes.mp);
+        widen(folder, &match, "second", &checkpoint->sizes.pp);
+        widen(folder, &match, "third", &checkpoint->sizes.ep);
+    }
+}
+
+/* ---- Reading ---- */
+
+static void open_set(Checkpoint *checkpoint, Grid place)
+{
+    Folder *folder = checkpoint->folder;
+    const Grid *sizes = &checkpoint->sizes;
+    Strings paths = {0};
+    for (place.mp = 0; place.mp < sizes->mp; place.mp++) {
+        const char *name = megatron_folder(folder->arena, sizes, &place);
+        if (!folder_name(folder, name))
+            refuse("%s%s is missing; finish the download or the save, or restore the folder", folder->label,
+                   name);
+        PUSH(folder->arena, paths, path_join(folder->arena, name, "model_optim_rng.pt"));
+    }
+    checkpoint_open(checkpoint, paths.items, sizes->mp);
+}
+
+static void settle_sizes(Checkpoint *checkpoint)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const Object *root = checkpoint->sets.items[0]->shards[0].document.root;
+    Grid *sizes = &checkpoint->sizes;
+    int64_t saved_ep = 1;
+    object_integer(object_path(root, "args.expert_model_parallel_size"), &saved_ep);
+    if (((Megatron *)checkpoint->state)->numbers == 2 && saved_ep > 1) {
+        sizes->ep = sizes->pp;
+        sizes->pp = 1;
+    }
+    while (object_get(root, "model0") && object_get(root, arena_printf(arena, "model%d", sizes->vpp)))
+        sizes->vpp++;
+    if ((int64_t)sizes->pp * sizes->vpp > MAX_RANKS)
+        refuse("%s: a checkpoint may have at most %d pipeline chunks", checkpoint->folder->label, MAX_RANKS);
+}
+
+static void check_one_save(const Checkpoint *checkpoint, const ShardSet *set)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const ShardSet *first = checkpoint->sets.items[0];
+    FOR_EACH(path, checkpoint->family->same) {
+        const Object *one = object_path(first->shards[0].document.root, *path);
+        const Object *other = object_path(set->shards[0].document.root, *path);
+        if (one && other && !object_equal(one, other))
+            refuse(
+                "%s is %s in %s but %s in %s; these shards do not belong together, so restore the right file",
+                *path, value_text(arena, one), first->names[0], value_text(arena, other), set->names[0]);
+    }
+}
+
+static const Logical *extra_like(const Checkpoint *checkpoint, const ShardSet *set, size_t index)
+{
+    const ShardSet *first = checkpoint->sets.items[0];
+    const Logical *one = index < first->extras.count ? first->extras.items[index].value : NULL;
+    const Logical *other = index < set->extras.count ? set->extras.items[index].value : NULL;
+    if (!one || !other || one->dtype != other->dtype || !shape_equal(&one->shape, &other->shape))
+        refuse("the tensors outside the model are not alike in %s and %s; if the shards do belong together, "
+               "give replicas=first",
+               first->names[0], set->names[0]);
+    return other;
+}
+
+/* A view's shard may start from any set, so the sets must agree on the tensors outside the model. */
+static void join_extras(Checkpoint *checkpoint)
+{
+    Arena *arena = checkpoint->folder->arena;
+    Replicas replicas = checkpoint->folder->site->options->source.replicas;
+    size_t sets = checkpoint->sets.count;
+    size_t most = 0;
+    FOR_EACH(set, checkpoint->sets)
+        most = MAX(most, (*set)->extras.count);
+    for (size_t index = 0; index < most && sets > 1 && replicas != REPLICAS_FIRST; index++) {
+        const Logical **copies = NEW_ARRAY(arena, const Logical *, sets);
+        for (size_t i = 0; i < sets; i++)
+            copies[i] = extra_like(checkpoint, checkpoint->sets.items[i], index);
+        const char *label =
+            arena_printf(arena, "a tensor outside the model of %s", checkpoint->folder->label);
+        const Logical *joined = replicas_join(arena, copies, (int)sets, replicas, label);
+        FOR_EACH(set, checkpoint->sets)
+            (*set)->extras.items[index].value = joined;
+    }
+}
+
+static void read_megatron(Checkpoint *checkpoint)
+{
+    for (int stage = 0; stage < checkpoint->sizes.pp; stage++)
+        for (int expert_rank = 0; expert_rank < checkpoint->sizes.ep; expert_rank++)
+            open_set(checkpoint, (Grid){.pp = stage, .ep = expert_rank});
+    settle_sizes(checkpoint);
+    megatron_gather(checkpoint);
+    FOR_EACH(set, checkpoint->sets)
+        check_one_save(checkpoint, *set);
+    checkpoint_lift(checkpoint);
+    join_extras(checkpoint);
+    if (!object_is_none(object_get(checkpoint->evidence.document, "optimizer")))
+        checkpoint->optimizer = "plain";
+    if (checkpoint->optimizer && checkpoint->folder->with_optimizer)
+        refuse("%s has optimizer state, which cannot be resharded; give optimizer=drop",
+               checkpoint->folder->label);
+}
+
+static void place_megatron(Plan *plan)
+{
+    megatron_place(plan, "");
+}
+
+const Layout megatron_layout = {"megatron", find_megatron, read_megatron, place_megatron};

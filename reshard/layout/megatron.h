@@ -1,0 +1,77 @@
+/* Megatron-LM's "torch" format: one mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt for each tensor-parallel rank,
+ * pipeline stage and expert rank. Layers are numbered from 0 in each chunk, and experts on each expert rank.
+ *
+ * A checkpoint has one ShardSet for each stage and expert rank, the expert rank varying fastest.
+ */
+#pragma once
+
+#include "reshard/model/stages.h"
+#include "reshard/view/plan.h"
+
+extern const Layout megatron_layout;
+
+/* Adds a plan's virtual files, below `prefix` ("" or a folder such as "release"). The checkpoint may be of
+ * another layout if its sizes are all 1: it needs a model, a family, and one set of documents to copy. */
+void megatron_place(Plan *plan, const char *prefix);
+
+/* ---- Within the layout ---- */
+
+/* A checkpoint's state. */
+typedef struct {
+    int numbers; /* in the name of a rank's folder */
+    Stages stages;
+} Megatron;
+
+enum { EVERY_EXPERT_RANK = -1 };
+
+/* Where a view keeps one of the model's entries. */
+typedef struct {
+    const Param *param; /* for the tied head, the embedding under another name */
+    const char *key;
+    int chunk;
+    int expert_rank;
+} Seat;
+
+typedef struct {
+    Stages stages;
+    VECTOR(Seat) seats; /* in the order of the files */
+} Seating;
+
+/* "mp_rank_01_002" */
+const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place);
+
+/* The key of a shard that holds one round's weights: "model", or "model0", "model1" and so on. */
+const char *megatron_weights_key(Arena *arena, int round, int vpp);
+
+/* Makes one model of the sets' weights, and identifies the checkpoint. Afterwards a set's `params` are the
+ * model's, in the set's order. */
+void megatron_gather(Checkpoint *checkpoint);
+
+/* The number that the first matching pattern captures as `field`, or -1. */
+int megatron_number(const Strings *patterns, const char *field, const char *name);
+
+/* The highest such number in the model, plus one. */
+int megatron_count(const Model *model, const Strings *patterns, const char *field);
+
+/* A copy of `param` whose name and key have these amounts added to the numbers of its layer and expert. */
+Param megatron_renumber(Arena *arena, const Family *family, const Param *param, int layers, int experts);
+
+/* The name in a model of the family's tied head. */
+const char *megatron_head_name(Arena *arena, const Family *family);
+
+/* Refuses a tensor that the family puts on no stage. */
+void megatron_check_staged(const Family *family, const Param *param);
+
+/* The view's stages. Refuses those that no job can load, and adds the rewrites that describe them. */
+Stages megatron_stages(Plan *plan, const Stages *source);
+
+static inline bool seat_is_in(const Seat *seat, int chunk, int expert_rank)
+{
+    return seat->chunk == chunk &&
+           (seat->expert_rank == EVERY_EXPERT_RANK || seat->expert_rank == expert_rank);
+}
+
+static inline const ShardSet *megatron_set(const Checkpoint *checkpoint, int stage, int expert_rank)
+{
+    return checkpoint->sets.items[stage * checkpoint->sizes.ep + expert_rank];
+}
