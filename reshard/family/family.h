@@ -60,9 +60,11 @@ typedef struct {
     Checks notices; /* of a view; these only warn */
     VECTOR(Rule) rules;
 
-    Strings same;           /* paths on which the shards of one checkpoint agree */
-    Strings private_state;  /* patterns of paths outside the model that differ by rank */
-    Strings optimizer_keys; /* top-level keys that optimizer=drop sets to None */
+    Strings same;                     /* paths on which the shards of one checkpoint agree */
+    Strings private_state;            /* patterns of paths outside the model that differ by rank */
+    Strings optimizer_keys;           /* top-level keys that optimizer=drop sets to None */
+    VECTOR(Strings) optimizer_groups; /* patterns of the tensors in each, where its state does not tell */
+    Strings untrained;                /* patterns of tensors that are in none */
     Assignments rewrites;
     VECTOR(ConfigRewrite) configs;
 

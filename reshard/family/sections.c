@@ -83,6 +83,18 @@ static void section_tensors(Reader *reader, Object *value, void *field)
     }
 }
 
+static void section_optimizer_groups(Reader *reader, Object *value, void *field)
+{
+    (void)field;
+    if (reader->family->optimizer_groups.count)
+        return;
+    FOR_EACH(item, read_list(reader, value)->items) {
+        Strings patterns = {0};
+        read_patterns(reader, *item, &patterns);
+        PUSH(reader->arena, reader->family->optimizer_groups, patterns);
+    }
+}
+
 static void section_assignments(Reader *reader, Object *value, void *field)
 {
     read_assignments(reader, value, field);
@@ -130,6 +142,8 @@ static const struct {
     {"same", section_texts, FIELD(same)},
     {"private", section_patterns, FIELD(private_state)},
     {"optimizer_keys", section_texts, FIELD(optimizer_keys)},
+    {"optimizer_groups", section_optimizer_groups, 0},
+    {"untrained", section_patterns, FIELD(untrained)},
     {"rewrite", section_assignments, FIELD(rewrites)},
     {"configs", section_configs, 0},
     {"layers", section_patterns, FIELD(layers)},

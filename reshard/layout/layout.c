@@ -5,6 +5,7 @@
 
 /* A layout comes before any that would take some of its files for a whole checkpoint. */
 static const Layout *const layouts[] = {
+    &zero3_layout,
     &ranks_layout,
     &megatron_layout,
 };

@@ -1,6 +1,7 @@
 /* Checkpoints with one file a tensor-parallel rank, such as mp_rank_XX_model_states.pt. */
 #include "reshard/family/pattern.h"
 #include "reshard/layout/layout.h"
+#include "reshard/optimizer/optimizer.h"
 #include "reshard/scan/descriptor.h"
 #include "reshard/view/rewrite.h"
 #include "reshard/view/writer.h"
@@ -9,11 +10,10 @@
 static const char DEFAULT_PATTERN[] = "mp_rank_{rank:02}_model_states.pt";
 static const char DEFAULT_NAME[] = "mp_rank_00_model_states.pt";
 
-static const char ZERO_FILES[] = "(bf16_|)zero_pp_rank_{dp}_mp_rank_{rank}_optim_states.pt";
-
 typedef struct {
     Match name;          /* of one shard; the others differ in {rank} */
     const char *weights; /* the key that holds them, or NULL if they are bare */
+    const StageState *optimizer;
 } Ranks;
 
 /* ---- Finding ---- */
@@ -130,21 +130,6 @@ static const char *weights_key(const Checkpoint *checkpoint, const ShardSet *set
     return found;
 }
 
-static void read_optimizer(Checkpoint *checkpoint, const ShardSet *set)
-{
-    Folder *folder = checkpoint->folder;
-    if (!object_is_none(object_get(set->shards[0].document.root, "optimizer")))
-        checkpoint->optimizer = "plain";
-    FOR_EACH(name, folder->names) {
-        if (pattern_match(ZERO_FILES, name->name, NULL)) {
-            checkpoint->optimizer = "ZeRO";
-            name->claimed = true;
-        }
-    }
-    if (checkpoint->optimizer && folder->with_optimizer)
-        refuse("%s has optimizer state, which cannot be resharded; give optimizer=drop", folder->label);
-}
-
 static void read_ranks(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
@@ -158,7 +143,8 @@ static void read_ranks(Checkpoint *checkpoint)
     model_gather(arena, &checkpoint->model, set, ranks->weights, NULL);
     checkpoint_identify(checkpoint);
     checkpoint_lift(checkpoint);
-    read_optimizer(checkpoint, set);
+    ranks->optimizer =
+        optimizer_read(checkpoint, &(OptimizerSource){set, "optimizer", holdings_of(arena, set), 0});
 }
 
 /* ---- Placing ---- */
@@ -171,6 +157,7 @@ static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
     Object *weights = writer_weights(writer, ranks->weights);
     FOR_EACH(param, set->params)
         writer_put(writer, weights, *param, NULL);
+    optimizer_put(writer, file->plan->state);
     return writer_finish(writer);
 }
 
@@ -178,8 +165,11 @@ static void place_ranks(Plan *plan)
 {
     Arena *arena = plan->arena;
     const Checkpoint *checkpoint = plan->checkpoint;
-    /* These files do not depend on the data-parallel size. */
+    const Ranks *ranks = checkpoint->state;
     plan_allow_only(plan, "dp");
+    OptimizerTarget target = {.like = ranks->optimizer,
+                              .holdings = holdings_of(arena, checkpoint->sets.items[0])};
+    plan->state = (void *)optimizer_plan(plan, &target);
 
     Strings located = {0};
     for (int rank = 0; rank < plan->sizes.mp; rank++) {

@@ -35,7 +35,8 @@ struct Checkpoint {
     Grid sizes;
     VECTOR(ShardSet *) sets; /* the first is the one that key() looks into */
     Model model;
-    const char *optimizer; /* the kind of optimizer state it has, for people; NULL for none */
+    const char *optimizer;         /* the kind of optimizer state it has, for people; NULL for none */
+    struct Optimizers *optimizers; /* see optimizer.h */
 
     const Family *family;
     Evidence evidence;

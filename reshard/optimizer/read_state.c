@@ -1,0 +1,150 @@
+/* Reading a stage's optimizer, and entering its parameters among those of all stages. */
+#include <errno.h>
+
+#include "reshard/optimizer/state.h"
+#include "reshard/optimizer/zero.h"
+
+enum { MAX_GROUPS_MERGED = 256 };
+
+Holdings holdings_of(Arena *arena, const ShardSet *set)
+{
+    Holdings holdings = {0};
+    FOR_EACH(param, set->params)
+        PUSH(arena, holdings, (Holding){*param, (*param)->name});
+    return holdings;
+}
+
+Map holdings_by_name(Arena *arena, const Holdings *holdings)
+{
+    Map by_name = {0};
+    FOR_EACH(holding, *holdings)
+        map_set(arena, &by_name, holding->name, holding);
+    return by_name;
+}
+
+/* ---- Across stages ---- */
+
+static bool same_options(const Object *a, const Object *b)
+{
+    FOR_EACH(member, a->members) {
+        const char *key = object_text(member->key);
+        bool lists_params = key && (!strcmp(key, "params") || !strcmp(key, "param_names"));
+        if (!lists_params && !object_equal(member->value, object_find(b, member->key)))
+            return false;
+    }
+    return a->members.count == b->members.count;
+}
+
+/* A stage may lack groups that would be empty on it, so they are told by their options. Returns the place of
+ * this one, which is not before `from`. */
+static size_t place_group(Arena *arena, Optimizer *optimizer, const Object *options, size_t from)
+{
+    for (size_t i = from; i < optimizer->groups.count && i < from + MAX_GROUPS_MERGED; i++)
+        if (same_options(optimizer->groups.items[i], options))
+            return i;
+    PUSH(arena, optimizer->groups, options);
+    const Object **at = optimizer->groups.items + from;
+    memmove((void *)(at + 1), (void *)at, (optimizer->groups.count - 1 - from) * sizeof(Object *));
+    *at = options;
+    return from;
+}
+
+static bool follows_holdings(const Group *group, const Map *by_name)
+{
+    for (size_t i = 1; i < group->members.count; i++)
+        if (map_get(by_name, group->members.items[i].name) <
+            map_get(by_name, group->members.items[i - 1].name))
+            return false;
+    return true;
+}
+
+static void enter_groups(Arena *arena, const StageState *stage)
+{
+    Optimizer *optimizer = stage->optimizer;
+    Map by_name = holdings_by_name(arena, &stage->source.holdings);
+    size_t next = 0;
+    FOR_EACH(group, stage->groups) {
+        size_t place = place_group(arena, optimizer, group->options, next);
+        next = place + 1;
+        FOR_EACH(member, group->members) {
+            member->group = optimizer->groups.items[place];
+            if (!map_get_at(&optimizer->trained, param_owner(member->param)))
+                map_set_at(arena, &optimizer->trained, param_owner(member->param), member);
+        }
+        if (!optimizer->problem && !follows_holdings(group, &by_name))
+            optimizer->problem = arena_printf(arena,
+                                              "%s: the optimizer does not list its parameters in the model's "
+                                              "order, so their order on other stages is unknown",
+                                              stage->saved->file);
+    }
+}
+
+static void enter_frozen(Arena *arena, const StageState *stage)
+{
+    const Object *frozen = object_get(stage->source.set->shards[0].document.root, "frozen_param_shapes");
+    FOR_EACH(holding, stage->source.holdings)
+        if (object_get(frozen, holding->name))
+            map_set_at(arena, &stage->optimizer->frozen, param_owner(holding->param), holding);
+}
+
+/* ---- One stage ---- */
+
+typedef struct {
+    const Checkpoint *checkpoint;
+    StageState *stage;
+} Lifting;
+
+static void lift_stage(void *argument)
+{
+    const Lifting *lifting = argument;
+    stage_lift(lifting->checkpoint, lifting->stage);
+    enter_groups(lifting->checkpoint->folder->arena, lifting->stage);
+}
+
+/* DeepSpeed writes the model files first, so a save in progress has them alone. */
+static bool promises_zero_files(const Object *root)
+{
+    return !object_is_none(object_get(root, "param_shapes")) &&
+           value_is_true(object_path(root, "ds_config.zero_optimization.stage"));
+}
+
+static Optimizer *optimizer_at(const Checkpoint *checkpoint, const char *path)
+{
+    Arena *arena = checkpoint->folder->arena;
+    Optimizer **optimizer =
+        (Optimizer **)map_place(arena, &checkpoint->optimizers->by_path, path, strlen(path));
+    if (!*optimizer)
+        *optimizer = NEW(arena, Optimizer);
+    return *optimizer;
+}
+
+const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *source)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const Object *root = source->set->shards[0].document.root;
+    const Object *object = object_path(root, source->path);
+    bool is_zero = zero_find(checkpoint) || promises_zero_files(root);
+    if (!is_zero && object_is_none(object))
+        return NULL;
+    checkpoint->optimizer = is_zero ? "ZeRO" : "plain";
+    if (!checkpoint->folder->with_optimizer)
+        return NULL;
+
+    StageState *stage = NEW(arena, StageState);
+    *stage = (StageState){*source, optimizer_at(checkpoint, source->path), .mp = source->set->ranks, .dp = 1};
+    if (is_zero) {
+        stage->zero = zero_open(checkpoint, source->set, source->stage);
+        stage->dp = checkpoint->sizes.dp = zero_find(checkpoint);
+        enter_frozen(arena, stage);
+    } else {
+        stage->is_shapeless = !stray_tensor(arena, object, NULL);
+    }
+
+    Error error;
+    if (!attempt(lift_stage, &(Lifting){checkpoint, stage}, &error)) {
+        if (error.code == ENOMEM)
+            refuse_with(&error);
+        stage->optimizer->problem = stage->problem = arena_strdup(arena, error.message);
+    }
+    return stage;
+}

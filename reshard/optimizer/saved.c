@@ -1,0 +1,199 @@
+#include "reshard/optimizer/saved.h"
+
+static const Wrapper wrappers[] = {
+    {"base_optimizer_state", "single_partition_of_fp32_groups", PACK_PARTITION},
+    {"optimizer_state_dict", "fp32_flat_groups", PACK_PIECES},
+    {"optimizer_state_dict", "fp32_groups_flat", PACK_GROUP}, /* DeepSpeed, around a fused optimizer */
+    {"optimizer_state_dict", "fp32_groups", PACK_NONE},       /* DeepSpeed, around any other */
+    {"optimizer_state_dict", "fp32_from_fp16", PACK_NONE}, /* FP16_Optimizer of GLM and early Megatron-LM */
+    {"optimizer", "fp32_from_fp16_params", PACK_NONE},     /* Megatron-LM */
+    {"optimizer", "fp32_from_fp16", PACK_NONE},
+    {NULL, NULL, PACK_NONE},
+};
+
+/* ---- Reading ---- */
+
+_Noreturn static void refuse_form(const Saved *saved)
+{
+    refuse("%s holds optimizer state in a form that ckptfs does not know", saved->file);
+}
+
+static const Wrapper *find_wrapper(const Saved *saved, bool is_zero)
+{
+    for (const Wrapper *wrapper = wrappers; wrapper < wrappers + COUNT_OF(wrappers); wrapper++) {
+        if (is_zero != (wrapper->packing >= PACK_PARTITION))
+            continue;
+        if (!wrapper->inner || (object_get(saved->object, wrapper->inner) &&
+                                object_is_sequence(object_get(saved->object, wrapper->masters))))
+            return wrapper;
+    }
+    refuse_form(saved);
+}
+
+static void parse_elastic(Arena *arena, Saved *saved)
+{
+    FOR_EACH(entry, saved->inner->items) {
+        PUSH(arena, saved->units, (Unit){.group = saved->groups.count, .entry = *entry});
+        PUSH(arena, saved->groups, object_container(arena, OBJECT_DICT));
+    }
+}
+
+static void parse_groups(Arena *arena, Saved *saved)
+{
+    const Object *state = object_get(saved->inner, "state");
+    const Object *groups = object_get(saved->inner, "param_groups");
+    if (!object_is_mapping(state) || !object_is_sequence(groups))
+        refuse_form(saved);
+    Map listed = {0};
+    size_t entries = 0;
+    FOR_EACH(group, groups->items) {
+        Object *keys = object_get(*group, "params");
+        if (!object_is_mapping(*group) || !object_is_sequence(keys) ||
+            (keys->items.count && map_get_at(&listed, keys)))
+            refuse_form(saved);
+        map_set_at(arena, &listed, keys, keys);
+        FOR_EACH(key, keys->items) {
+            Unit unit = {saved->groups.count, *key, object_find(state, *key), NULL};
+            entries += unit.entry != NULL;
+            PUSH(arena, saved->units, unit);
+        }
+        PUSH(arena, saved->groups, *group);
+    }
+    if (entries != state->members.count)
+        refuse("%s has optimizer state that belongs to none of its param_groups", saved->file);
+}
+
+const Object *saved_groups_masters(const Saved *saved, size_t group)
+{
+    if (!saved->masters || saved->wrapper->packing != PACK_NONE)
+        return NULL;
+    const Object *masters = saved->masters->items.items[group];
+    if (!object_is_sequence(masters))
+        refuse_form(saved);
+    return masters->items.count != object_get(saved->groups.items[group], "params")->items.count ? masters
+                                                                                                 : NULL;
+}
+
+static void parse_masters(Saved *saved)
+{
+    bool is_packed = saved->wrapper->packing != PACK_NONE;
+    const Objects *lists = &saved->masters->items;
+    if (lists->count != (is_packed ? saved->units.count : saved->groups.count))
+        refuse_form(saved);
+    for (size_t i = 0, position = 0; i < saved->units.count; i++) {
+        Unit *unit = &saved->units.items[i];
+        position = i && unit[-1].group == unit->group ? position + 1 : 0;
+        if (saved_groups_masters(saved, unit->group))
+            continue;
+        unit->master = is_packed ? lists->items[i] : lists->items[unit->group]->items.items[position];
+        if (!object_as_tensor(unit->master) ||
+            (is_packed && position && saved->wrapper->packing != PACK_PIECES))
+            refuse_form(saved);
+    }
+}
+
+Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero)
+{
+    Saved saved = {.file = file, .object = object};
+    const Wrapper *wrapper = saved.wrapper = find_wrapper(&saved, is_zero);
+    saved.inner = wrapper->inner ? object_get(object, wrapper->inner) : object;
+    saved.masters = wrapper->masters ? object_get(object, wrapper->masters) : NULL;
+    if (wrapper->packing == PACK_PARTITION && object_is_sequence(saved.inner))
+        parse_elastic(arena, &saved);
+    else
+        parse_groups(arena, &saved);
+    FOR_EACH(unit, saved.units)
+        if (unit->entry && !object_is_mapping(unit->entry))
+            refuse_form(&saved);
+    if (saved.masters)
+        parse_masters(&saved);
+    return saved;
+}
+
+Object *unit_value(const Unit *unit, const Object *key)
+{
+    return key ? object_find(unit->entry, key) : unit->master;
+}
+
+static const Object *state_of(const Saved *saved)
+{
+    return object_is_sequence(saved->inner) ? saved->inner : object_get(saved->inner, "state");
+}
+
+typedef struct {
+    Arena *arena;
+    const Object *state, *masters;
+    const char *found;
+} StraySearch;
+
+static bool note_stray(void *context, Object *object, const char *path)
+{
+    StraySearch *search = context;
+    const Tensor *tensor = object_as_tensor(object);
+    bool is_large = tensor ? shape_elements(&tensor->shape) > 1 : object->kind == OBJECT_STORAGE;
+    if (is_large && !search->found)
+        search->found = arena_strdup(search->arena, path);
+    return !tensor && !search->found && object != search->state && object != search->masters;
+}
+
+const char *stray_tensor(Arena *arena, const Object *object, const Saved *saved)
+{
+    StraySearch search = {arena, saved ? state_of(saved) : NULL, saved ? saved->masters : NULL, NULL};
+    if (object_is_container(object) || object_as_tensor(object))
+        object_walk(arena, object, note_stray, &search);
+    return search.found;
+}
+
+/* ---- Writing ---- */
+
+static Object *list_masters(Arena *arena, const Saved *like, size_t groups, const Units *units)
+{
+    bool is_packed = like->wrapper->packing != PACK_NONE;
+    Object *masters = object_container(arena, OBJECT_LIST);
+    while (!is_packed && masters->items.count < groups)
+        object_append(arena, masters, object_container(arena, OBJECT_LIST));
+    FOR_EACH(unit, *units)
+        if (unit->master)
+            object_append(arena, is_packed ? masters : masters->items.items[unit->group], unit->master);
+    return masters;
+}
+
+static void substitute_elastic(Arena *arena, const Saved *like, const Units *units, Map *copies)
+{
+    Object *entries = object_container(arena, OBJECT_LIST);
+    FOR_EACH(unit, *units)
+        object_append(arena, entries, unit->entry);
+    map_set_at(arena, copies, like->inner, entries);
+}
+
+static void substitute_groups(Arena *arena, const Saved *like, const Objects *groups, const Units *units,
+                              Map *copies)
+{
+    Object *state = object_container(arena, OBJECT_DICT);
+    Object *list = object_container(arena, OBJECT_LIST);
+    FOR_EACH(group, *groups) {
+        object_set(arena, *group, "params", object_container(arena, OBJECT_LIST));
+        object_append(arena, list, *group);
+    }
+    for (size_t i = 0; i < units->count; i++) {
+        const Unit *unit = &units->items[i];
+        /* Before torch 1.6 the keys were addresses. Loaders go by position, so any will do. */
+        Object *key =
+            units->count == like->units.count ? like->units.items[i].key : object_int(arena, (int64_t)i);
+        object_append(arena, object_get(groups->items[unit->group], "params"), key);
+        if (unit->entry)
+            object_put(arena, state, key, unit->entry);
+    }
+    map_set_at(arena, copies, state_of(like), state);
+    map_set_at(arena, copies, object_get(like->inner, "param_groups"), list);
+}
+
+void saved_substitute(Arena *arena, const Saved *like, const Objects *groups, const Units *units, Map *copies)
+{
+    if (like->masters)
+        map_set_at(arena, copies, like->masters, list_masters(arena, like, groups->count, units));
+    if (object_is_sequence(like->inner))
+        substitute_elastic(arena, like, units, copies);
+    else
+        substitute_groups(arena, like, groups, units, copies);
+}
