@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     bool exists;
     Source *source;      /* NULL unless it was opened */
+    struct stat access;  /* its owner, mode and times, if it was opened */
     Object *content;     /* parsed, if it is a kind that can be */
     const char *problem; /* why it could not be read; told only if its content is asked for */
 } Neighbour;

@@ -3,7 +3,9 @@
 #include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "reshard/family/pattern.h"
 #include "reshard/format/json.h"
 #include "reshard/scan/access.h"
 
@@ -150,52 +152,65 @@ ShardSet *folder_open_shards(Folder *folder, const char *const *paths, int ranks
 }
 
 typedef struct {
-    Folder *folder;
-    const char *path;
+    Arena *arena;
+    const char *text;
     Neighbour *neighbour;
-} Visit;
+} Parse;
 
-static void read_neighbour(void *argument)
+static void parse_json(void *argument)
 {
-    const Visit *visit = argument;
-    Folder *folder = visit->folder;
-    Resolved resolved;
-    if (!site_resolve(folder->arena, folder->site, folder->path, visit->path, &resolved)) {
-        if (errno != ENOENT && errno != ENOTDIR && errno != EACCES)
-            refuse_errno("cannot look for %s in %s", visit->path, folder->label);
-        PUSH(folder->arena, folder->absent, visit->path);
+    const Parse *parse = argument;
+    const Source *source = parse->neighbour->source;
+    parse->neighbour->content =
+        json_read(parse->arena, parse->text, (size_t)source_stat(source)->st_size, source_name(source), NULL);
+}
+
+/* What is wrong with the file itself is kept for whoever asks for its content; a failing disk is refused. */
+static void read_neighbour(Folder *folder, const char *path, const Resolved *resolved, Neighbour *neighbour)
+{
+    Arena *arena = folder->arena;
+    const char *name = path_join(arena, folder->relative, path);
+    if (access(resolved->path, R_OK) && errno == EACCES) {
+        neighbour->problem = arena_printf(arena, "cannot read %s: %s", name, strerror(errno));
         return;
     }
-    if (!S_ISREG(resolved.stat.st_mode))
+    if (resolved->stat.st_size > MAX_CONFIG_SIZE) {
+        neighbour->problem = arena_printf(arena, "%s is too large to be a configuration file", name);
         return;
-    visit->neighbour->exists = true;
-    /* Trackers change at every save, and only their presence matters here. */
-    const char *extension = strrchr(visit->path, '.');
-    if (!extension || strcmp(extension, ".json") != 0)
-        return;
+    }
+    neighbour->source = open_resolved(folder, path, resolved);
+    access_merge(&neighbour->access, resolved);
+    /* What it says may end up in the shards. */
+    if (folder->access.st_mode)
+        access_merge(&folder->access, resolved);
 
-    Source *source = visit->neighbour->source = open_resolved(folder, visit->path, &resolved);
-    const Recipe *file = recipe_source(folder->arena, source);
-    if (recipe_size(file) > MAX_CONFIG_SIZE)
-        refuse("%s is too large to be a configuration file", source_name(source));
-    visit->neighbour->content = json_read(folder->arena, recipe_load(folder->arena, file), recipe_size(file),
-                                          source_name(source), NULL);
+    Parse parse = {arena, recipe_load(arena, recipe_source(arena, neighbour->source)), neighbour};
+    Error error;
+    if (attempt(parse_json, &parse, &error))
+        return;
+    if (error.code == ENOMEM)
+        refuse_with(&error);
+    neighbour->problem = arena_strdup(arena, error.message);
 }
 
 const Neighbour *folder_neighbour(Folder *folder, const char *path)
 {
-    Visit visit = {folder, path, map_get(&folder->neighbours, path)};
-    if (visit.neighbour)
-        return visit.neighbour;
-    visit.neighbour = NEW(folder->arena, Neighbour);
-    map_set(folder->arena, &folder->neighbours, path, visit.neighbour);
-    Error error;
-    if (!attempt(read_neighbour, &visit, &error)) {
-        if (error.code == ENOMEM)
-            refuse_with(&error);
-        visit.neighbour->problem = arena_strdup(folder->arena, error.message);
+    Neighbour *neighbour = map_get(&folder->neighbours, path);
+    if (neighbour)
+        return neighbour;
+    neighbour = NEW(folder->arena, Neighbour);
+    map_set(folder->arena, &folder->neighbours, path, neighbour);
+
+    Resolved resolved;
+    if (!site_resolve(folder->arena, folder->site, folder->path, path, &resolved)) {
+        PUSH(folder->arena, folder->absent, path);
+        return neighbour;
     }
-    return visit.neighbour;
+    neighbour->exists = S_ISREG(resolved.stat.st_mode);
+    /* Trackers change at every save, and only their presence matters here. */
+    if (neighbour->exists && pattern_match("*.json", path, NULL))
+        read_neighbour(folder, path, &resolved, neighbour);
+    return neighbour;
 }
 
 /* ---- Change ---- */
@@ -208,8 +223,9 @@ static bool listing_is_current(const Folder *folder)
     uint64_t listing = 0;
     for (const struct dirent *entry; (entry = next_entry(stream));)
         listing += entry_hash(entry);
+    bool complete = errno == 0;
     closedir(stream);
-    return listing == folder->listing;
+    return complete && listing == folder->listing;
 }
 
 typedef struct {

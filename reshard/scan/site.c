@@ -66,11 +66,11 @@ static bool pass_gate(Arena *arena, const char *base, const char *folder, Resolv
         return true;
     if (lstat(folder, &gate))
         return false;
-    PUSH(arena, resolved->gates, gate);
+    PUSH(arena, resolved->gates, (Resolved){.path = folder, .stat = gate});
     return true;
 }
 
-bool site_resolve(Arena *arena, const Site *site, const char *base, const char *path, Resolved *resolved)
+static bool follow(Arena *arena, const Site *site, const char *base, const char *path, Resolved *resolved)
 {
     *resolved = (Resolved){.path = *path == '/' ? "/" : base};
     bool have_stat = false;
@@ -95,4 +95,14 @@ bool site_resolve(Arena *arena, const Site *site, const char *base, const char *
             resolved->path = "/";
     }
     return have_stat || !lstat(resolved->path, &resolved->stat);
+}
+
+bool site_resolve(Arena *arena, const Site *site, const char *base, const char *path, Resolved *resolved)
+{
+    if (follow(arena, site, base, path, resolved))
+        return true;
+    /* To take a failing disk for an absent file would change what a view holds. */
+    if (errno != ENOENT && errno != ENOTDIR && errno != ELOOP && errno != ENAMETOOLONG && errno != EACCES)
+        refuse_errno("cannot look for %s in %s", path, base);
+    return false;
 }

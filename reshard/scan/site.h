@@ -13,14 +13,15 @@ typedef struct {
     const Catalog *catalog;
 } Site;
 
-typedef struct {
+typedef struct Resolved {
     const char *path; /* absolute, with no links */
     struct stat stat;
-    VECTOR(struct stat) gates; /* the folders searched on the way, but for `base` and those above it */
+    VECTOR(struct Resolved) gates; /* the folders searched on the way, but for `base` and those above it */
 } Resolved;
 
 /* Follows `path` from the folder `base`, which is absolute and has no links. Unlike realpath() it stops short
- * of an excluded path, so the daemon never waits for its own mount. Returns false with errno set. */
+ * of an excluded path, so the daemon never waits for its own mount. Returns false, with errno set, if the
+ * path leads nowhere; refuses if that cannot be told. */
 bool site_resolve(Arena *arena, const Site *site, const char *base, const char *path, Resolved *resolved);
 bool site_excludes(const Site *site, const char *path);
 

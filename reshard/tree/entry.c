@@ -67,9 +67,9 @@ static void *make_virtual(Arena *arena, void *context)
                      .sources = file->sources,
                      .is_tracker = file->is_tracker,
                      .tag = file->rank ? folder->relative : NULL};
-    if (file->origin) {
-        Resolved origin = resolve(arena, folder, file->origin);
-        access_merge(&entry->stat, &origin);
+    const Neighbour *origin = file->origin ? map_get(&folder->neighbours, file->origin) : NULL;
+    if (origin && origin->source) {
+        entry->stat = origin->access;
         PUSH(arena, entry->sources, path_join(arena, folder->relative, file->origin));
     } else {
         entry->stat = folder->access;

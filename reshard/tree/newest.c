@@ -1,5 +1,6 @@
 /* Which checkpoint is a folder's newest. */
 #include <ctype.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -57,6 +58,11 @@ static const char *tracked_tag(Arena *arena, const Folder *folder, const char *t
            folder->label, tracker, tag);
 }
 
+static bool is_closed(const char *folder)
+{
+    return access(folder, R_OK | X_OK) && errno == EACCES;
+}
+
 static const char *search(Arena *arena, const Folder *scanned, int depth)
 {
     for (size_t i = 0; i < COUNT_OF(trackers); i++)
@@ -71,8 +77,7 @@ static const char *search(Arena *arena, const Folder *scanned, int depth)
         const Name *name = &folder->names.items[i];
         Resolved below;
         if (name->kind != NAME_FOLDER || name->name[0] == '.' ||
-            !site_resolve(arena, folder->site, folder->path, name->name, &below) ||
-            access(below.path, R_OK | X_OK))
+            !site_resolve(arena, folder->site, folder->path, name->name, &below) || is_closed(below.path))
             continue;
         const char *relative = path_join(arena, folder->relative, name->name);
         const char *found = search(arena, folder_list(arena, folder->site, below.path, relative), depth - 1);

@@ -17,7 +17,7 @@ struct VirtualFile {
 
     const char *rank;   /* that place, for people; NULL unless it is a shard */
     Strings sources;    /* names of the files it is made from; if empty, all the checkpoint's */
-    const char *origin; /* for a rewritten file, the one whose owner and mode it has */
+    const char *origin; /* for a rewritten file, the neighbour whose owner and mode it has */
     bool is_tracker;
     const Plan *plan;
 };
