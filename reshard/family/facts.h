@@ -26,6 +26,7 @@ typedef struct {
 /* What the functions of expressions look at. */
 typedef struct {
     const Object *document;   /* key() */
+    const char *shard;        /* shard(): that document's file, or NULL */
     VECTOR(Sighting) tensors; /* has(), count(), size(), dtype(), highest() */
     const Map *neighbours;    /* config(), file(): a Neighbour by relative path */
 } Evidence;

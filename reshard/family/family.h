@@ -31,7 +31,7 @@ typedef struct {
 } Check;
 
 typedef struct {
-    const char *path; /* as for object_path() */
+    const char *path; /* as for object_path(); after a `+` it is made if it is missing */
     const Expr *value;
 } Assignment;
 
@@ -43,6 +43,12 @@ typedef struct {
     Assignments assignments;
 } ConfigRewrite;
 
+/* Patterns of the file beside each shard that holds its optimizer; `*` and {rank} are the shard's. */
+typedef struct {
+    const char *ranks; /* NULL if there is no such file */
+    const char *alone; /* with one rank, if it is named otherwise then */
+} TrainerState;
+
 typedef struct {
     const char *name;
     Strings lineage;    /* the names of all it extends */
@@ -53,6 +59,10 @@ typedef struct {
     Strings weights;    /* the keys under which a shard may hold the model */
     Strings hidden;     /* patterns of files that would be wrong in a view */
     Strings neighbours; /* the files that its expressions read */
+
+    Strings parts;            /* patterns of further files of weights, with {rank} */
+    Strings opaque_optimizer; /* patterns of optimizer files that can only be dropped */
+    TrainerState trainer_state;
 
     Map facts;
     Checks require; /* of the source */

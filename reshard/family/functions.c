@@ -9,9 +9,24 @@ static Object *call_key(Facts *facts, Object **arguments)
     return object_path(facts->evidence->document, object_text(arguments[0]));
 }
 
-static const Neighbour *neighbour(const Facts *facts, const Object *path)
+static Object *call_shard(Facts *facts, Object **arguments)
 {
-    return facts->evidence->neighbours ? map_get(facts->evidence->neighbours, object_text(path)) : NULL;
+    const char *name = facts->evidence->shard;
+    return object_bool(facts->arena, name && pattern_match(object_text(arguments[0]), name, NULL));
+}
+
+/* The first of the choices that is there. */
+static const Neighbour *neighbour(const Facts *facts, const Object *choices)
+{
+    Strings paths = {0};
+    pattern_choices(facts->arena, object_text(choices), &paths);
+    FOR_EACH(path, paths) {
+        const Neighbour *file =
+            facts->evidence->neighbours ? map_get(facts->evidence->neighbours, *path) : NULL;
+        if (file && (file->exists || file->problem))
+            return file;
+    }
+    return NULL;
 }
 
 static Object *call_file(Facts *facts, Object **arguments)
@@ -93,6 +108,7 @@ static const struct Function {
     Object *(*call)(Facts *facts, Object **arguments);
 } functions[] = {
     {"key", "t", "key('args.hidden_size')", call_key},
+    {"shard", "p", "shard('*.pth')", call_shard},
     {"file", "f", "file('../latest')", call_file},
     {"config", "ft", "config('config.json', 'n_head')", call_config},
     {"has", "p", "has('*.gate.weight')", call_has},
@@ -130,7 +146,7 @@ void facts_check_call(Arena *arena, const Expr *call, const char *place, Strings
         if (kind == 'p' && pattern_problem(text))
             refuse("%s: '%s' is not a pattern: %s", place, text, pattern_problem(text));
         if (kind == 'f')
-            PUSH(arena, *neighbours, text);
+            pattern_choices(arena, text, neighbours);
     }
 }
 

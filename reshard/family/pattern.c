@@ -115,6 +115,20 @@ bool pattern_match_any(const Strings *patterns, const char *name, Match *match)
     return false;
 }
 
+void pattern_choices(Arena *arena, const char *text, Strings *texts)
+{
+    const char *open = strchr(text, '(');
+    const char *close = open ? strchr(open, ')') : NULL;
+    if (!close) {
+        PUSH(arena, *texts, text);
+        return;
+    }
+    for (const char *choice = open + 1; choice <= close; choice += strcspn(choice, "|)") + 1)
+        PUSH(arena, *texts,
+             arena_printf(arena, "%.*s%.*s%s", (int)(open - text), text, (int)strcspn(choice, "|)"), choice,
+                          close + 1));
+}
+
 /* `field` ends at a NUL, a colon or a brace. */
 static const Capture *find_field(const Match *match, const char *field)
 {

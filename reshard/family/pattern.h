@@ -31,6 +31,9 @@ const char *pattern_problem(const char *pattern);
 bool pattern_match(const char *pattern, const char *name, Match *match);
 bool pattern_match_any(const Strings *patterns, const char *name, Match *match);
 
+/* Appends the text once for each choice in its first (a|b), or as it is if it has none. Takes any text. */
+void pattern_choices(Arena *arena, const char *text, Strings *texts);
+
 /* The number captured as `field`, or -1. */
 int64_t match_number(const Match *match, const char *field);
 

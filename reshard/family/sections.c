@@ -2,6 +2,7 @@
  * appends and a single value keeps the first. */
 #include <stddef.h>
 
+#include "reshard/family/pattern.h"
 #include "reshard/family/reader.h"
 
 static void section_text(Reader *reader, Object *value, void *field)
@@ -114,8 +115,25 @@ static ConfigRewrite *config_named(Reader *reader, const char *file)
 static void section_configs(Reader *reader, Object *value, void *field)
 {
     (void)field;
-    FOR_EACH(member, read_object(reader, value, NULL)->members)
-        read_assignments(reader, member->value, &config_named(reader, object_text(member->key))->assignments);
+    FOR_EACH(member, read_object(reader, value, NULL)->members) {
+        Strings files = {0};
+        pattern_choices(reader->arena, object_text(member->key), &files);
+        FOR_EACH(file, files)
+            read_assignments(reader, member->value, &config_named(reader, *file)->assignments);
+    }
+}
+
+static void section_trainer_state(Reader *reader, Object *value, void *field)
+{
+    TrainerState *files = field;
+    if (files->ranks)
+        return;
+    read_object(reader, value, "ranks alone");
+    files->ranks = read_pattern(reader, read_member(reader, value, "ranks"));
+    if (!strstr(files->ranks, "{rank"))
+        reader_refuse(reader, value, "\"ranks\" needs {rank} in its pattern");
+    if (object_get(value, "alone"))
+        files->alone = read_pattern(reader, object_get(value, "alone"));
 }
 
 #define FIELD(name) offsetof(Family, name)
@@ -133,6 +151,9 @@ static const struct {
     {"layout", section_text, FIELD(layout)},
     {"shards", section_own_patterns, FIELD(shards)},
     {"weights", section_own_patterns, FIELD(weights)},
+    {"parts", section_own_patterns, FIELD(parts)},
+    {"trainer_state", section_trainer_state, FIELD(trainer_state)},
+    {"opaque_optimizer", section_patterns, FIELD(opaque_optimizer)},
     {"hide", section_patterns, FIELD(hidden)},
     {"facts", section_facts, FIELD(facts)},
     {"require", section_checks, FIELD(require)},

@@ -1,6 +1,8 @@
 /* Checkpoints with one file a tensor-parallel rank, such as mp_rank_XX_model_states.pt. */
 #include "reshard/family/pattern.h"
+#include "reshard/layout/companions.h"
 #include "reshard/layout/layout.h"
+#include "reshard/layout/shard_names.h"
 #include "reshard/optimizer/optimizer.h"
 #include "reshard/scan/descriptor.h"
 #include "reshard/view/rewrite.h"
@@ -14,24 +16,10 @@ typedef struct {
     Match name;          /* of one shard; the others differ in {rank} */
     const char *weights; /* the key that holds them, or NULL if they are bare */
     const StageState *optimizer;
+    Companions *companions;
 } Ranks;
 
 /* ---- Finding ---- */
-
-/* The pattern under which `name` is a shard of some family, or NULL. */
-static const char *shard_pattern(const Folder *folder, const char *name, Match *match)
-{
-    const Catalog *catalog = folder->site->catalog;
-    FOR_EACH(family, catalog->families) {
-        if (!catalog_considers(catalog, *family, ranks_layout.name))
-            continue;
-        FOR_EACH(pattern, (*family)->shards)
-            if (pattern_match(*pattern, name, match) && match_number(match, "rank") >= 0 &&
-                !strcmp(name, match_renumber(folder->arena, match, "rank", match_number(match, "rank"))))
-                return *pattern;
-    }
-    return NULL;
-}
 
 static Checkpoint *add_checkpoint(Folder *folder, const char *pattern, const Match *name)
 {
@@ -142,7 +130,9 @@ static void read_ranks(Checkpoint *checkpoint)
     ranks->weights = weights_key(checkpoint, set);
     model_gather(arena, &checkpoint->model, set, ranks->weights, NULL);
     checkpoint_identify(checkpoint);
+    ranks->companions = companions_open(checkpoint, &ranks->name);
     checkpoint_lift(checkpoint);
+    companions_read(checkpoint, ranks->companions);
     ranks->optimizer =
         optimizer_read(checkpoint, &(OptimizerSource){set, "optimizer", holdings_of(arena, set), 0});
 }
@@ -181,6 +171,7 @@ static void place_ranks(Plan *plan)
                                      .rank = arena_printf(arena, "mp=%d", rank)});
         PUSH(arena, located, path_join(arena, plan->location, name));
     }
+    companions_place(plan, ranks->companions);
     const Descriptor *descriptor = checkpoint->descriptor;
     if (descriptor)
         plan_add_json(plan, descriptor->file, descriptor_rewrite(arena, descriptor, &located, plan->sizes.mp),

@@ -20,6 +20,8 @@ struct Param {
     Param *tied;            /* the first entry that is the same tensor, or NULL */
     Params aliases;         /* the entries tied to this one */
 
+    const struct QuantizedRows *quantized; /* if `pieces` are worked out from integers; see quantized.h */
+
     /* Set by model_lift(). */
     const Rule *rule; /* NULL if none covers it */
     Cut cut;

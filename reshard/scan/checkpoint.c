@@ -2,6 +2,7 @@
 
 #include "reshard/family/pattern.h"
 #include "reshard/model/extras.h"
+#include "reshard/model/quantized.h"
 
 Checkpoint *checkpoint_add(Folder *folder, const Layout *layout, void *state)
 {
@@ -15,10 +16,28 @@ Checkpoint *checkpoint_add(Folder *folder, const Layout *layout, void *state)
     return checkpoint;
 }
 
+static void check_same(const Checkpoint *checkpoint, const ShardSet *set)
+{
+    Arena *arena = checkpoint->folder->arena;
+    FOR_EACH(path, checkpoint->family->same) {
+        const Object *first = object_path(set->shards[0].document.root, *path);
+        for (int rank = 1; rank < set->ranks; rank++) {
+            const Object *other = object_path(set->shards[rank].document.root, *path);
+            if (first && other ? !object_equal(first, other) : first != other)
+                refuse("%s is %s in %s but %s in %s; these shards do not belong together, so restore the "
+                       "right file",
+                       *path, first ? value_text(arena, first) : "absent", set->names[0],
+                       other ? value_text(arena, other) : "absent", set->names[rank]);
+        }
+    }
+}
+
 ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int ranks)
 {
     ShardSet *set = folder_open_shards(checkpoint->folder, paths, ranks);
     PUSH(checkpoint->folder->arena, checkpoint->sets, set);
+    if (checkpoint->family)
+        check_same(checkpoint, set);
     return set;
 }
 
@@ -66,8 +85,10 @@ static void collect_evidence(Checkpoint *checkpoint)
 {
     Evidence *evidence = &checkpoint->evidence;
     *evidence = (Evidence){.neighbours = &checkpoint->folder->neighbours};
-    if (checkpoint->sets.count)
+    if (checkpoint->sets.count) {
         evidence->document = checkpoint->sets.items[0]->shards[0].document.root;
+        evidence->shard = checkpoint->sets.items[0]->shards[0].file;
+    }
     FOR_EACH(param, checkpoint->model.params) {
         const Logical *piece = (*param)->pieces ? (*param)->pieces[0] : NULL;
         if (piece)
@@ -105,7 +126,7 @@ static const Family *detect_family(Checkpoint *checkpoint)
             PUSH(folder->arena, detected, *family);
     if (!detected.count)
         refuse("%s is of no family that ckptfs can tell; name one with family=, or describe it in rules=FILE",
-               folder->label);
+               checkpoint->sets.count ? checkpoint->sets.items[0]->names[0] : folder->label);
 
     Buffer names = {0};
     FOR_EACH(family, detected) {
@@ -117,22 +138,6 @@ static const Family *detect_family(Checkpoint *checkpoint)
         buffer_printf(folder->arena, &names, " %s", (*family)->name);
     }
     refuse("%s could be of more than one family; choose with family=, from:%s", folder->label, names.items);
-}
-
-static void check_same(const Checkpoint *checkpoint, const ShardSet *set)
-{
-    Arena *arena = checkpoint->folder->arena;
-    FOR_EACH(path, checkpoint->family->same) {
-        const Object *first = object_path(set->shards[0].document.root, *path);
-        for (int rank = 1; rank < set->ranks; rank++) {
-            const Object *other = object_path(set->shards[rank].document.root, *path);
-            if (first && other ? !object_equal(first, other) : first != other)
-                refuse("%s is %s in %s but %s in %s; these shards do not belong together, so restore the "
-                       "right file",
-                       *path, first ? value_text(arena, first) : "absent", set->names[0],
-                       other ? value_text(arena, other) : "absent", set->names[rank]);
-        }
-    }
 }
 
 void checkpoint_identify(Checkpoint *checkpoint)
@@ -154,6 +159,12 @@ void checkpoint_lift(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
     const SourceOptions *options = &checkpoint->folder->site->options->source;
+    int64_t bits = facts_count(&checkpoint->facts, "row_bits");
+    if (bits && bits != 4 && bits != 8)
+        refuse("%s: the fact `row_bits` must be 4 or 8; mend that in rules=FILE", checkpoint->folder->label);
+    if (bits)
+        model_pair_scales(arena, &checkpoint->model, checkpoint->sets.items, checkpoint->sets.count,
+                          &checkpoint->family->quant_rows, (int)bits);
     model_lift(arena, &checkpoint->model, checkpoint->family, &checkpoint->facts, options);
     FOR_EACH(set, checkpoint->sets)
         extras_lift(arena, *set, &checkpoint->model, checkpoint->family, options->replicas);

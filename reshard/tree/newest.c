@@ -87,6 +87,11 @@ static const char *search(Arena *arena, const Folder *scanned, int depth)
     return NULL;
 }
 
+const char *tree_newest_child(Arena *arena, const Folder *folder)
+{
+    return search(arena, folder, 1);
+}
+
 const char *tree_newest(Arena *arena, const Folder *folder)
 {
     return search(arena, folder, SEARCH_DEPTH);

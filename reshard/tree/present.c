@@ -90,7 +90,7 @@ static void find_stand_in(Request *request, Target *target)
     const char *path = arena_printf(arena, "../%s", target->name->name);
     const char *owner = descriptor_subfolder(arena, folder, target->name->name);
     if (!owner && some_family_rewrites(folder->site->catalog, path))
-        owner = tree_newest(arena, folder);
+        owner = tree_newest_child(arena, folder);
     if (!owner || !*owner || strchr(owner, '/'))
         return;
     target->presentation = tree_present(request, tree_descend(request, target->scan, owner));

@@ -45,6 +45,9 @@ bool scan_is_current(Item *scan);
 /* The path, from `folder`, of the checkpoint that a job pointed at it would load: the one its tracker names,
  * else its own (""), else the last in its subfolders. NULL if there is none. */
 const char *tree_newest(Arena *arena, const Folder *folder);
+
+/* The same, searching no deeper than the folder's own subfolders. */
+const char *tree_newest_child(Arena *arena, const Folder *folder);
 bool is_tracker_name(const char *name);
 
 /* The scan of the root's newest checkpoint; refuses if there is none. */

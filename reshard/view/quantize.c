@@ -15,8 +15,10 @@ static int int8_kind(const Plan *plan, const Param *param)
 
 bool plan_quantizes(const Plan *plan, const Param *param)
 {
-    if (!param->whole || plan->view.quant == QUANT_NONE)
+    if (!param->whole)
         return false;
+    if (plan->view.quant == QUANT_NONE)
+        return param->quantized != NULL;
     if (plan->view.quant == QUANT_INT8)
         return int8_kind(plan, param) >= 0;
     return pattern_match_any(&plan->checkpoint->family->quant_rows, param->name, NULL);
@@ -31,9 +33,18 @@ static int64_t group_count(const Plan *plan, const Shape *shape)
     return (int64_t)plan->view.groups * (plan->view.extra_grouping && looks_like_mlp ? 2 : 1);
 }
 
-static int row_bits(const Plan *plan)
+static int row_bits(const Plan *plan, const Param *param)
 {
+    if (plan->view.quant == QUANT_NONE)
+        return param->quantized->bits;
     return plan->view.quant == QUANT_ROW4 ? 4 : 8;
+}
+
+static bool keeps_integers(const Plan *plan, const Param *param)
+{
+    return plan->view.quant != QUANT_INT8 &&
+           quantized_can_keep(param, &plan->cuts[param->index], plan->sizes.mp) &&
+           row_bits(plan, param) == param->quantized->bits;
 }
 
 static void check_weight(Plan *plan, Arena *scratch, const Param *param)
@@ -48,14 +59,17 @@ static void check_weight(Plan *plan, Arena *scratch, const Param *param)
     if (plan->view.quant == QUANT_INT8 && group_count(plan, &piece->shape) > shape_elements(&piece->shape))
         refuse("%s, too small for %" PRId64 " groups; give a smaller groups=", what,
                group_count(plan, &piece->shape));
-    if (plan->view.quant == QUANT_ROW4 && piece->shape.size[1] % 2)
+    if (plan->view.quant != QUANT_INT8 && row_bits(plan, param) == 4 && piece->shape.size[1] % 2)
         plan_refuse_size("%s, but quant=row4 packs pairs of columns", what);
+    if (param->quantized && !keeps_integers(plan, param))
+        plan_notice(plan,
+                    "%s is quantized rank by rank, so this view requantizes weights, which rounds them a "
+                    "second time; its own scheme at a multiple of mp=%d is lossless",
+                    plan->checkpoint->folder->label, param->ranks);
 }
 
 void plan_quantization(Plan *plan)
 {
-    if (plan->view.quant == QUANT_NONE)
-        return;
     const Checkpoint *checkpoint = plan->checkpoint;
     bool is_int8 = plan->view.quant == QUANT_INT8;
     Arena *scratch = arena_child(plan->arena);
@@ -67,6 +81,8 @@ void plan_quantization(Plan *plan)
         arena_clear(scratch);
         counts[is_int8 ? int8_kind(plan, *param) : 0]++;
     }
+    if (plan->view.quant == QUANT_NONE)
+        return;
 
     bool whole_layers = counts[0] > 0;
     for (int kind = 1; is_int8 && kind < INT8_KINDS; kind++)
@@ -106,6 +122,9 @@ static Quantized quantize_groups(Arena *arena, const Plan *plan, const Logical *
 QuantizedPiece quantize_piece(Arena *arena, const Plan *plan, const Param *param, int rank,
                               GroupScales *scales)
 {
+    if (keeps_integers(plan, param))
+        return quantized_keep(arena, param, rank, plan->sizes.mp,
+                              plan->checkpoint->folder->site->options->source.replicas);
     const Logical *piece = plan_piece(arena, plan, param, rank);
     const char *label = arena_printf(arena, "%s of %s", param->name, plan->checkpoint->folder->label);
     Shape shape = piece->shape;
@@ -117,8 +136,8 @@ QuantizedPiece quantize_piece(Arena *arena, const Plan *plan, const Param *param
         return (QuantizedPiece){logical_flat(arena, groups.values, INT8, &shape), NULL};
     }
     Quantized rows = recipe_quantize_rows(arena, logical_bytes(arena, piece), piece->dtype,
-                                          (uint64_t)shape.size[0], row_bits(plan), label);
-    shape.size[1] = shape.size[1] * row_bits(plan) / 8;
+                                          (uint64_t)shape.size[0], row_bits(plan, param), label);
+    shape.size[1] = shape.size[1] * row_bits(plan, param) / 8;
     return (QuantizedPiece){logical_flat(arena, rows.values, INT8, &shape),
                             logical_flat(arena, rows.scales, FLOAT16, &(Shape){1, {shape.size[0]}})};
 }

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "reshard/model/quantized.h"
 #include "reshard/view/plan.h"
 
 /* A layer's weights under DeepSpeed's scheme: QKV, attention output, MLP in, MLP out. */
@@ -15,12 +16,8 @@ typedef struct {
 /* Refuses a scheme that is not defined for this model, or for these shapes. */
 void plan_quantization(Plan *plan);
 
+/* Without quant=, what the source has quantized stays so. */
 bool plan_quantizes(const Plan *plan, const Param *param);
-
-typedef struct {
-    const Logical *weight;
-    const Logical *scale; /* to go beside it as `<key>_scale`, or NULL */
-} QuantizedPiece;
 
 QuantizedPiece quantize_piece(Arena *arena, const Plan *plan, const Param *param, int rank,
                               GroupScales *scales);

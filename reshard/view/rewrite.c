@@ -13,20 +13,28 @@ static Settings evaluate(Plan *plan, const Assignments *assignments)
     return settings;
 }
 
+static bool setting_apply(Arena *arena, const Setting *setting, Object *holder)
+{
+    bool makes = *setting->path == '+';
+    const char *key = setting->path + makes;
+    for (const char *dot; holder && (dot = strchr(key, '.')); key = dot + 1) {
+        const char *step = arena_copy(arena, key, (size_t)(dot - key));
+        if (makes && object_is_mapping(holder) && object_is_none(object_get(holder, step)))
+            object_set(arena, holder, step, object_container(arena, OBJECT_DICT));
+        holder = object_path(holder, step);
+    }
+    const Object *old = object_get(holder, key);
+    if (old ? object_equal(old, setting->value) : !makes || !object_is_mapping(holder))
+        return false;
+    object_set(arena, holder, key, setting->value);
+    return true;
+}
+
 bool settings_apply(Arena *arena, const Settings *settings, Object *root)
 {
     bool changed = false;
-    FOR_EACH(setting, *settings) {
-        const char *dot = strrchr(setting->path, '.');
-        const char *key = dot ? dot + 1 : setting->path;
-        Object *holder =
-            dot ? object_path(root, arena_copy(arena, setting->path, (size_t)(dot - setting->path))) : root;
-        const Object *old = object_get(holder, key);
-        if (old && !object_equal(old, setting->value)) {
-            object_set(arena, holder, key, setting->value);
-            changed = true;
-        }
-    }
+    FOR_EACH(setting, *settings)
+        changed |= setting_apply(arena, setting, root);
     return changed;
 }
 

@@ -6,7 +6,7 @@
 /* Works out the family's rewrites, and adds a virtual file for each configuration file that they change. */
 void plan_rewrites(Plan *plan);
 
-/* Sets those paths that `root` already has. Returns whether any value changed. */
+/* Sets those paths that `root` already has, and those after a `+`. Returns whether any value changed. */
 bool settings_apply(Arena *arena, const Settings *settings, Object *root);
 
 /* Adds a virtual file that holds `json`. `origin` is the source file it stands in for, or NULL. */

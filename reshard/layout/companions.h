@@ -1,0 +1,17 @@
+/* Files that go with each rank's shard in the ranks layout: further weights ("parts" in a rules file), and
+ * the optimizer where it has a file of its own ("trainer_state"). */
+#pragma once
+
+#include "reshard/family/pattern.h"
+#include "reshard/view/plan.h"
+
+typedef struct Companions Companions;
+
+/* Opens those of the shard that `name` matched. Call it between checkpoint_identify() and _lift(). */
+Companions *companions_open(Checkpoint *checkpoint, const Match *name);
+
+/* Finishes after checkpoint_lift(). */
+void companions_read(Checkpoint *checkpoint, Companions *companions);
+
+/* Accepts NULL. */
+void companions_place(Plan *plan, const Companions *companions);
