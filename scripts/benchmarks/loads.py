@@ -1,7 +1,6 @@
 """torch.load through a mount, beside files converted beforehand and beside DeepSpeed's loader."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from deepspeed.utils import logger
 
-from benchmarks.measure import MIB, seconds_for_ranks, timed, watch_memory
+from benchmarks.measure import MIB, collect, seconds_for_ranks, timed, watch_memory
 from benchmarks.report import Figure, Row
 from benchmarks.workspace import HEADS, Workspace
 from support.judges import deepspeed_load
@@ -53,7 +52,6 @@ CASES = [
 
 
 def one_round(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
-    """Each contender once, so that a slow spell of the machine falls on all alike."""
     source = case.source(workspace)
     yield "real", case.load_real(workspace)
     with workspace.ckptfs() as ckptfs:
@@ -67,11 +65,7 @@ def one_round(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
 
 
 def measure(case: Case, workspace: Workspace) -> Row:
-    samples = defaultdict(list)
-    for _ in range(workspace.rounds):
-        for name, value in one_round(case, workspace):
-            samples[name].append(value)
-
+    samples = collect(workspace.rounds, lambda: one_round(case, workspace))
     real, first, again = (median(samples[name]) for name in ("real", "first", "again"))
     row: Row = {
         "Work": case.name,

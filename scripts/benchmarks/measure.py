@@ -1,11 +1,13 @@
 """Clocks and gauges."""
 
+import mmap
 import multiprocessing
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 MIB = 1 << 20
+SETTLED_BYTES = 1536 * MIB
 
 
 def in_new_process(work: Callable[[], T]) -> T:
@@ -38,9 +41,36 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - start, result
 
 
+def collect(rounds: int, one_round: Callable[[], Iterable[tuple[str, float]]]) -> dict[str, list[float]]:
+    """The samples by name. A round runs each contender once, so that a slow spell of the machine falls on all."""
+    samples = defaultdict(list)
+    for _ in range(rounds):
+        for name, value in one_round():
+            samples[name].append(value)
+    return samples
+
+
+def settle() -> None:
+    """Keeps two costs off the clock: write-back, and a hypervisor's refilling of memory that has lain free."""
+    os.sync()
+    mmap.mmap(-1, SETTLED_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def evict(folder: Path) -> None:
+    """Drops a folder's files from the page cache."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def seconds_for_ranks(ranks: int, load: Callable[[int], object]) -> float:
     """Loads the ranks one after another, each in a new process, and adds up their times."""
-    os.sync()
+    settle()
 
     def seconds_for(rank: int) -> float:
         return in_new_process(lambda: timed(lambda: load(rank))[0])
@@ -48,9 +78,20 @@ def seconds_for_ranks(ranks: int, load: Callable[[int], object]) -> float:
     return sum(map(seconds_for, range(ranks)))
 
 
+def process_counter(pid: int, file: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.MULTILINE)
+    if not found:
+        raise SystemExit(f"bench: /proc/{pid}/{file} has no {name}; has the daemon died?")
+    return int(found[1])
+
+
 def anonymous_bytes(pid: int) -> int:
-    found = re.search(r"RssAnon:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 if found else 0
+    return process_counter(pid, "status", "RssAnon") * 1024
+
+
+def storage_bytes(pid: int) -> int:
+    """What a process has had read from disks."""
+    return process_counter(pid, "io", "read_bytes")
 
 
 @dataclass

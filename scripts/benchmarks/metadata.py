@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.measure import MIB, anonymous_bytes, in_new_process, timed
+from benchmarks.measure import MIB, anonymous_bytes, in_new_process, size_of, timed
 from benchmarks.report import Figure, Row
 from benchmarks.workspace import Workspace
 from support.models import Gpt, save_files
@@ -24,14 +24,10 @@ def save_sparse(folder: Path) -> None:
         save_files(folder, states)
 
 
-def listed_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
-
-
 def mount_and_list(workspace: Workspace, source: Path) -> tuple[float, int]:
     with workspace.ckptfs() as ckptfs:
         mounting, mount = timed(lambda: ckptfs.mount(source, mp=MP, heads=MODEL.heads))
-        listing, _ = timed(lambda: listed_bytes(mount.path))
+        listing, _ = timed(lambda: size_of(mount.path))
         return mounting + listing, anonymous_bytes(mount.daemon.pid)
 
 
@@ -43,7 +39,7 @@ def run(workspace: Workspace, only: str) -> list[Row]:
     seconds, memory = zip(*(mount_and_list(workspace, source) for _ in range(workspace.rounds)))
     return [
         {
-            "Work": f"Mount and list {listed_bytes(source) / 1e9:.0f} GB, {SAVED} to {MP}",
+            "Work": f"Mount and list {size_of(source) / 1e9:.0f} GB, {SAVED} to {MP}",
             "Time": Figure(median(seconds), " s", at_most=0.5),
             "Daemon's memory": Figure(max(memory) / MIB, " MiB", at_most=256),
         }

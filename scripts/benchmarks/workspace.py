@@ -1,17 +1,38 @@
 """The checkpoints that benchmarks read."""
 
 import tempfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import torch
+
 from benchmarks.measure import in_new_process
-from support.models import Gpt
+from support.models import Gpt, noise, shard_name
 from support.mounts import Ckptfs
 
 HIDDEN, HEADS, VOCAB = 1536, 24, 6144  # divide by every size that a case uses
 LAYER_BYTES = 12 * HIDDEN * HIDDEN * 2
+
+
+class QuickGpt(Gpt):
+    """Is never whole in memory. Tensors of one shape are the same noise, rotated so that no two are equal."""
+
+    def shard(self, mp: int, rank: int) -> OrderedDict[str, torch.Tensor]:
+        drawn = cache(lambda shape: noise(str(shape), *shape, dtype=self.dtype))
+        return OrderedDict(
+            (name, self.cut(name, drawn(shape).roll(serial), mp, rank))
+            for serial, (name, shape) in enumerate(self.shapes())
+        )
+
+
+def save(model: Gpt, folder: Path, mp: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for rank in range(mp):
+        torch.save(model.state(mp, rank), folder / shard_name(rank))
 
 
 @dataclass(frozen=True)
@@ -25,11 +46,18 @@ class Workspace:
         path = self.folder / f"saved-by-{mp}"
         if not path.exists():
             layers = max(1, round(self.gigabytes * 1e9 / LAYER_BYTES))
-            in_new_process(lambda: Gpt(layers=layers, hidden=HIDDEN, heads=HEADS, vocab=VOCAB).save(path, mp))
+            draft = path.with_suffix(".draft")
+            in_new_process(lambda: save(QuickGpt(layers=layers, hidden=HIDDEN, heads=HEADS, vocab=VOCAB), draft, mp))
+            draft.rename(path)
         return path
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            yield Path(folder)
 
     @contextmanager
     def ckptfs(self) -> Iterator[Ckptfs]:
         """The binary with an empty cache."""
-        with tempfile.TemporaryDirectory(dir=self.folder) as scratch, Ckptfs(scratch) as program:
+        with self.scratch() as scratch, Ckptfs(scratch) as program:
             yield program
