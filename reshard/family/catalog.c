@@ -110,6 +110,14 @@ static void check_fact_uses(const Loader *loader)
                    use->place, use->name);
 }
 
+static void add_targets(Loader *loader, Catalog *catalog)
+{
+    loader->additions = NULL;
+    FOR_EACH(file, loader->built_in)
+        if (object_path((*file)->root, "convert.as"))
+            PUSH(loader->arena, catalog->targets, read_family(loader, *file));
+}
+
 const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, size_t size,
                              const char *family)
 {
@@ -130,6 +138,7 @@ const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, 
     }
     FOR_EACH(file, loader.built_in)
         PUSH(arena, catalog->families, read_family(&loader, *file));
+    add_targets(&loader, catalog);
     check_fact_uses(&loader);
 
     if (family) {

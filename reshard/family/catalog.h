@@ -5,6 +5,7 @@
 
 typedef struct {
     VECTOR(const Family *) families; /* the user's first */
+    VECTOR(const Family *) targets;  /* those that as= names, without what the user adds to every source */
     const Family *own;               /* the user's, if the rules file names a family */
     const Family *chosen;            /* if detection is to be skipped */
 } Catalog;

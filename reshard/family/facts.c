@@ -3,25 +3,10 @@
 enum { MAX_DEPTH = 400 };
 
 static const char *const built_in[] = {
-    "mp",
-    "pp",
-    "vpp",
-    "ep",
-    "dp",
-    "source_mp",
-    "source_pp",
-    "source_vpp",
-    "source_ep",
-    "source_dp",
-    "qkv",
-    "heads",
-    "kv_heads",
-    "vocab",
-    "vocab_multiple",
-    "vocab_fixed",
-    "padded_vocab",
-    "dialect",
-    "descriptor_version",
+    "mp",          "pp",           "vpp",        "ep",         "dp",
+    "source_mp",   "source_pp",    "source_vpp", "source_ep",  "source_dp",
+    "qkv",         "heads",        "kv_heads",   "vocab",      "vocab_multiple",
+    "vocab_fixed", "padded_vocab", "dialect",    "view_dtype", "descriptor_version",
 };
 
 bool fact_is_built_in(const char *name)

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "reshard/family/facts.h"
+#include "reshard/family/conversion.h"
 
 /* What the ranks hold of a tensor that is not cut. */
 typedef enum {
@@ -24,24 +24,6 @@ typedef struct {
     bool is_vocab;
     Copies copies;
 } Rule;
-
-typedef struct {
-    const Expr *condition;
-    const char *message; /* for facts_format(), if the condition fails */
-} Check;
-
-typedef struct {
-    const char *path; /* as for object_path(); after a `+` it is made if it is missing */
-    const Expr *value;
-} Assignment;
-
-typedef VECTOR(Check) Checks;
-typedef VECTOR(Assignment) Assignments;
-
-typedef struct {
-    const char *file; /* relative to the shards' folder */
-    Assignments assignments;
-} ConfigRewrite;
 
 /* Patterns of the file beside each shard that holds its optimizer; `*` and {rank} are the shard's. */
 typedef struct {
@@ -76,7 +58,7 @@ typedef struct {
     VECTOR(Strings) optimizer_groups; /* patterns of the tensors in each, where its state does not tell */
     Strings untrained;                /* patterns of tensors that are in none */
     Assignments rewrites;
-    VECTOR(ConfigRewrite) configs;
+    ConfigRewrites configs;
 
     /* For layouts whose stages and expert ranks renumber. */
     Strings layers;  /* patterns of tensors, with {layer} */
@@ -88,6 +70,8 @@ typedef struct {
 
     Strings quant_int8; /* four patterns, in the order of a layer's scales */
     Strings quant_rows;
+
+    Conversion conversion;
 } Family;
 
 /* The first rule that covers the tensor, or NULL. */

@@ -43,6 +43,36 @@ static Object *call_config(Facts *facts, Object **arguments)
     return file ? object_path(file->content, object_text(arguments[1])) : NULL;
 }
 
+/* Tells a member that is null from one that is absent. */
+static Object *call_states(Facts *facts, Object **arguments)
+{
+    return object_bool(facts->arena, call_config(facts, arguments));
+}
+
+static Object *call_get(Facts *facts, Object **arguments)
+{
+    (void)facts;
+    return object_path(arguments[0], object_text(arguments[1]));
+}
+
+/* Python pickles a member of an Enum as a call with its value. */
+static Object *call_enum(Facts *facts, Object **arguments)
+{
+    (void)facts;
+    Object *value = arguments[0];
+    return value && value->kind == OBJECT_INSTANCE ? object_at(value->arguments, 0) : value;
+}
+
+static Object *call_tuple(Facts *facts, Object **arguments)
+{
+    if (!object_is_sequence(arguments[0]))
+        return NULL;
+    Object *tuple = object_container(facts->arena, OBJECT_TUPLE);
+    FOR_EACH(item, arguments[0]->items)
+        object_append(facts->arena, tuple, *item);
+    return tuple;
+}
+
 static const Sighting *first_tensor(const Facts *facts, const Object *pattern)
 {
     FOR_EACH(tensor, facts->evidence->tensors)
@@ -111,6 +141,10 @@ static const struct Function {
     {"shard", "p", "shard('*.pth')", call_shard},
     {"file", "f", "file('../latest')", call_file},
     {"config", "ft", "config('config.json', 'n_head')", call_config},
+    {"states", "ft", "states('config.json', 'sliding_window')", call_states},
+    {"get", "vt", "get(rope, 'factor')", call_get},
+    {"enum", "v", "enum(key('args.position_embedding_type'))", call_enum},
+    {"tuple", "v", "tuple([window, 0])", call_tuple},
     {"has", "p", "has('*.gate.weight')", call_has},
     {"count", "p", "count('*.gate.weight')", call_count},
     {"highest", "p", "highest('layers.{n}.*')", call_highest},

@@ -148,3 +148,33 @@ void read_assignments(Reader *reader, const Object *value, Assignments *assignme
             PUSH(reader->arena, *assignments, assignment);
     }
 }
+
+void read_checks(Reader *reader, const Object *value, Checks *checks)
+{
+    FOR_EACH(item, read_list(reader, value)->items) {
+        read_object(reader, *item, "that else");
+        Check check = {read_expr(reader, read_member(reader, *item, "that")),
+                       read_text(reader, read_member(reader, *item, "else"))};
+        PUSH(reader->arena, *checks, check);
+    }
+}
+
+static ConfigRewrite *config_named(Reader *reader, ConfigRewrites *configs, const char *file)
+{
+    FOR_EACH(config, *configs)
+        if (!strcmp(config->file, file))
+            return config;
+    PUSH(reader->arena, reader->family->neighbours, file);
+    PUSH(reader->arena, *configs, (ConfigRewrite){.file = file});
+    return &configs->items[configs->count - 1];
+}
+
+void read_configs(Reader *reader, const Object *value, ConfigRewrites *configs)
+{
+    FOR_EACH(member, read_object(reader, value, NULL)->members) {
+        Strings files = {0};
+        pattern_choices(reader->arena, object_text(member->key), &files);
+        FOR_EACH(file, files)
+            read_assignments(reader, member->value, &config_named(reader, configs, *file)->assignments);
+    }
+}

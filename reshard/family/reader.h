@@ -53,5 +53,14 @@ void read_patterns(const Reader *reader, const Object *value, Strings *patterns)
 /* Appends the members of an object, but for paths that already have a value. */
 void read_assignments(Reader *reader, const Object *value, Assignments *assignments);
 
+/* Appends a list of {"that": ..., "else": ...}. */
+void read_checks(Reader *reader, const Object *value, Checks *checks);
+
+/* Adds assignments, by the name of their file. */
+void read_configs(Reader *reader, const Object *value, ConfigRewrites *configs);
+
+/* Adds the "convert" section to `field`, a Conversion. */
+void read_conversion(Reader *reader, Object *value, void *field);
+
 /* Adds the current file's sections to the family. */
 void read_sections(Reader *reader);

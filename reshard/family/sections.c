@@ -41,12 +41,7 @@ static void section_facts(Reader *reader, Object *value, void *field)
 
 static void section_checks(Reader *reader, Object *value, void *field)
 {
-    FOR_EACH(item, read_list(reader, value)->items) {
-        read_object(reader, *item, "that else");
-        Check check = {read_expr(reader, read_member(reader, *item, "that")),
-                       read_text(reader, read_member(reader, *item, "else"))};
-        PUSH(reader->arena, *(Checks *)field, check);
-    }
+    read_checks(reader, value, field);
 }
 
 static void read_cut(Reader *reader, const Object *json, Rule *rule)
@@ -101,26 +96,9 @@ static void section_assignments(Reader *reader, Object *value, void *field)
     read_assignments(reader, value, field);
 }
 
-static ConfigRewrite *config_named(Reader *reader, const char *file)
-{
-    Family *family = reader->family;
-    FOR_EACH(config, family->configs)
-        if (!strcmp(config->file, file))
-            return config;
-    PUSH(reader->arena, family->neighbours, file);
-    PUSH(reader->arena, family->configs, (ConfigRewrite){.file = file});
-    return &family->configs.items[family->configs.count - 1];
-}
-
 static void section_configs(Reader *reader, Object *value, void *field)
 {
-    (void)field;
-    FOR_EACH(member, read_object(reader, value, NULL)->members) {
-        Strings files = {0};
-        pattern_choices(reader->arena, object_text(member->key), &files);
-        FOR_EACH(file, files)
-            read_assignments(reader, member->value, &config_named(reader, *file)->assignments);
-    }
+    read_configs(reader, value, field);
 }
 
 static void section_trainer_state(Reader *reader, Object *value, void *field)
@@ -166,7 +144,8 @@ static const struct {
     {"optimizer_groups", section_optimizer_groups, 0},
     {"untrained", section_patterns, FIELD(untrained)},
     {"rewrite", section_assignments, FIELD(rewrites)},
-    {"configs", section_configs, 0},
+    {"configs", section_configs, FIELD(configs)},
+    {"convert", read_conversion, FIELD(conversion)},
     {"layers", section_patterns, FIELD(layers)},
     {"experts", section_patterns, FIELD(experts)},
     {"first_stage", section_patterns, FIELD(first_stage)},

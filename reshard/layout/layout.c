@@ -8,6 +8,7 @@ static const Layout *const layouts[] = {
     &zero3_layout,
     &ranks_layout,
     &megatron_layout,
+    &hf_layout,
 };
 
 /* Passed through, such a file would sit among the view's shards at the source's size. */
@@ -16,6 +17,14 @@ static const char *const shard_like[] = {
     "mp_rank_{rank}_{stage}",         "mp_rank_{rank}_{stage}_{expert}",
     "layer_{layer}-*model_states.pt", "consolidated.{rank}.pth",
 };
+
+const Layout *layout_named(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(layouts); i++)
+        if (!strcmp(layouts[i]->name, name))
+            return layouts[i];
+    return NULL;
+}
 
 void layouts_find(Folder *folder)
 {

@@ -9,6 +9,12 @@ extern const Layout ranks_layout;
 /* DeepSpeed's ZeRO 3, whose model files hold no weights. */
 extern const Layout zero3_layout;
 
+/* Hugging Face's; see hf.h. */
+extern const Layout hf_layout;
+
+/* NULL if there is none. */
+const Layout *layout_named(const char *name);
+
 /* Lets the first layout that recognises anything add its checkpoints to the folder. Opens no shard. */
 void layouts_find(Folder *folder);
 

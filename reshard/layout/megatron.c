@@ -158,4 +158,5 @@ static void place_megatron(Plan *plan)
     megatron_place(plan, "");
 }
 
-const Layout megatron_layout = {"megatron", find_megatron, read_megatron, place_megatron};
+const Layout megatron_layout = {
+    .name = "megatron", .find = find_megatron, .read = read_megatron, .place = place_megatron};

@@ -137,6 +137,18 @@ static void read_ranks(Checkpoint *checkpoint)
         optimizer_read(checkpoint, &(OptimizerSource){set, "optimizer", holdings_of(arena, set), 0});
 }
 
+static void adopt_ranks(Checkpoint *checkpoint)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const Family *family = checkpoint->family;
+    Ranks *ranks = checkpoint->state = NEW(arena, Ranks);
+    Match first;
+    pattern_match("{rank}", "0", &first);
+    pattern_match(family->shards.items[0], pattern_fill(arena, family->shards.items[0], &first),
+                  &ranks->name);
+    ranks->weights = family->weights.count ? family->weights.items[0] : NULL;
+}
+
 /* ---- Placing ---- */
 
 static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
@@ -178,4 +190,5 @@ static void place_ranks(Plan *plan)
                       descriptor->file);
 }
 
-const Layout ranks_layout = {"ranks", find_ranks, read_ranks, place_ranks};
+const Layout ranks_layout = {
+    .name = "ranks", .find = find_ranks, .read = read_ranks, .place = place_ranks, .adopt = adopt_ranks};

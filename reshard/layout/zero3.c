@@ -258,4 +258,4 @@ static void place_zero3(Plan *plan)
 }
 
 /* Its families are those of the ordinary files, whose name it therefore shares. */
-const Layout zero3_layout = {"ranks", find_zero3, read_zero3, place_zero3};
+const Layout zero3_layout = {.name = "ranks", .find = find_zero3, .read = read_zero3, .place = place_zero3};

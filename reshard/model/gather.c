@@ -20,6 +20,16 @@ bool same_view(const Object *a, const Object *b)
     return !memcmp(&first, &second, sizeof first);
 }
 
+ShardSet *shard_set_of(Arena *arena, Object *root, const char *name)
+{
+    enum { TORCH_PROTOCOL = 2 };
+    ShardSet *set = NEW(arena, ShardSet);
+    *set = (ShardSet){.shards = NEW(arena, Shard), .names = NEW(arena, const char *), .ranks = 1};
+    set->shards[0] = (Shard){.file = name, .document = {root, TORCH_PROTOCOL}};
+    set->names[0] = name;
+    return set;
+}
+
 Param *model_add(Arena *arena, Model *model, const char *name, const char *const *files, int ranks)
 {
     const Param *earlier = map_get(&model->by_name, name);

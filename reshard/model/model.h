@@ -51,6 +51,9 @@ typedef struct {
     VECTOR(struct Extra) extras; /* see extras.h */
 } ShardSet;
 
+/* A set of one document that torch did not save. `name` is for messages. */
+ShardSet *shard_set_of(Arena *arena, Object *root, const char *name);
+
 /* Turns the name that a file uses into the model's. */
 typedef struct {
     const char *(*apply)(Arena *arena, const void *context, const char *name);

@@ -155,6 +155,13 @@ void checkpoint_identify(Checkpoint *checkpoint)
         name->claimed |= pattern_match_any(&family->hidden, name->name, NULL);
 }
 
+void checkpoint_assume(Checkpoint *checkpoint, const Family *family)
+{
+    collect_evidence(checkpoint);
+    checkpoint->family = family;
+    checkpoint->facts = checkpoint_facts(checkpoint->folder->arena, checkpoint, family, &checkpoint->sizes);
+}
+
 void checkpoint_lift(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;

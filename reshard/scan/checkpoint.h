@@ -23,6 +23,9 @@ typedef struct {
 
     /* Refuses a plan that these files cannot express; else adds its virtual files. Lays none of them out. */
     void (*place)(Plan *plan);
+
+    /* Gives a checkpoint that as= has made up the `state` that place() needs. NULL if it needs none. */
+    void (*adopt)(Checkpoint *checkpoint);
 } Layout;
 
 struct Checkpoint {
@@ -54,6 +57,9 @@ bool checkpoint_may_be(const Checkpoint *checkpoint, const Family *family);
 
 /* Detects the family, and checks what it requires and that the shards belong together. */
 void checkpoint_identify(Checkpoint *checkpoint);
+
+/* Takes it to be of this family, unchecked. */
+void checkpoint_assume(Checkpoint *checkpoint, const Family *family);
 
 /* Lifts the model and the tensors outside it. */
 void checkpoint_lift(Checkpoint *checkpoint);

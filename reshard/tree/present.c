@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "reshard/base/log.h"
+#include "reshard/convert/convert.h"
 #include "reshard/scan/descriptor.h"
 #include "reshard/tree/tree.h"
 
@@ -99,9 +100,32 @@ static void find_stand_in(Request *request, Target *target)
 
 /* ---- Walking ---- */
 
-static bool is_shown(const Name *name)
+/* The presentation whose virtual files lie in this folder. A converted checkpoint brings its own tracker or
+ * configuration, so a job could not find it in a tag: the root, and any folder of tags, shows the newest. */
+static const Presentation *shown_in(Request *request, Scan scan)
 {
-    return name && !name->claimed && name->kind != NAME_UNUSABLE;
+    const Folder *folder = scan.folder;
+    bool leads_to_tags = !*folder->relative;
+    if (!*request->view->as || folder->checkpoints.count)
+        return tree_present(request, scan);
+    FOR_EACH(name, folder->names)
+        leads_to_tags |= is_tracker_name(name->name);
+    const char *newest = leads_to_tags ? tree_newest(request->arena, folder) : NULL;
+    return tree_present(request, newest ? tree_descend(request, scan, newest) : scan);
+}
+
+static bool is_outdated(Request *request, const Presentation *presentation, Scan scan, const Name *name)
+{
+    if (!*request->view->as || !presentation->plans.count || name->kind != NAME_FILE)
+        return false;
+    return convert_outdates(presentation->plans.items[0], name->name) ||
+           descriptor_subfolder(request->arena, scan.folder, name->name);
+}
+
+static bool is_shown(Request *request, const Presentation *presentation, Scan scan, const Name *name)
+{
+    return name && !name->claimed && name->kind != NAME_UNUSABLE &&
+           !map_get(&presentation->by_path, name->name) && !is_outdated(request, presentation, scan, name);
 }
 
 Target tree_resolve(Request *request, const char *path)
@@ -110,7 +134,7 @@ Target tree_resolve(Request *request, const char *path)
     for (const char *rest = path; *rest; rest += *rest == '/') {
         if (target.name)
             target.scan = tree_descend(request, target.scan, target.name->name);
-        target.presentation = tree_present(request, target.scan);
+        target.presentation = shown_in(request, target.scan);
         target.virtual = is_above(rest) ? NULL : map_get(&target.presentation->by_path, rest);
         if (target.virtual)
             return target;
@@ -118,7 +142,7 @@ Target tree_resolve(Request *request, const char *path)
         const char *name = arena_copy(request->arena, rest, strcspn(rest, "/"));
         rest += strlen(name);
         target.name = folder_name(target.scan.folder, name);
-        if (!is_shown(target.name) || map_get(&target.presentation->by_path, name) ||
+        if (!is_shown(request, target.presentation, target.scan, target.name) ||
             (*rest && target.name->kind != NAME_FOLDER))
             refuse_code(ENOENT, "this view has no %s", path);
     }
@@ -137,9 +161,9 @@ void tree_list(Request *request, const char *path,
     const Presentation *presentation = target.presentation;
     if (!target.virtual) {
         Scan scan = target.name ? tree_descend(request, target.scan, target.name->name) : target.scan;
-        presentation = tree_present(request, scan);
+        presentation = shown_in(request, scan);
         FOR_EACH(name, scan.folder->names)
-            if (is_shown(name) && !map_get(&presentation->by_path, name->name))
+            if (is_shown(request, presentation, scan, name))
                 each(context, name->name, name->kind == NAME_FOLDER);
     }
     const char *within = target.virtual ? target.virtual->path : "";

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <time.h>
 
+#include "reshard/layout/hf.h"
 #include "reshard/layout/layout.h"
 #include "reshard/tree/tree.h"
 
@@ -100,6 +101,8 @@ Scan tree_newest_scan(Request *request)
     const Site *site = &request->engine->site;
     const char *newest = tree_newest(request->arena, folder_list(request->arena, site, site->root, ""));
     Scan scan = tree_scan(request, newest ? newest : "");
+    if (!scan.folder->checkpoints.count)
+        hf_refuse_passed_over(request->arena, scan.folder);
     if (!scan.folder->checkpoints.count)
         refuse("there is no checkpoint in %s; give a folder of shards such as mp_rank_00_model_states.pt, a "
                "folder "

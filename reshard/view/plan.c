@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "reshard/convert/convert.h"
 #include "reshard/view/quantize.h"
 #include "reshard/view/rewrite.h"
 
@@ -168,11 +169,11 @@ static void check_limits(Plan *plan)
 static void fill_plan(void *argument)
 {
     Plan *plan = argument;
+    if (*plan->view.as)
+        convert_checkpoint(plan);
     const Checkpoint *checkpoint = plan->checkpoint;
     const View *view = &plan->view;
     const Grid *source = &checkpoint->sizes;
-    if (*view->as)
-        refuse("%s cannot be presented as=%s", checkpoint->folder->label, view->as);
     /* One stage has no virtual ones, and stages= without vpp= names real ones. */
     int vpp = size_or(view->vpp, view->pp == 1 || view->stage_bounds ? 1 : source->vpp);
     plan->sizes = (Grid){size_or(view->mp, source->mp), size_or(view->pp, source->pp), vpp,
@@ -180,12 +181,16 @@ static void fill_plan(void *argument)
     plan->facts = checkpoint_facts(plan->arena, checkpoint, checkpoint->family, &plan->sizes);
     if (*view->dialect)
         facts_give(&plan->facts, "dialect", object_string(plan->arena, view->dialect));
+    if (view->dtype)
+        facts_give(&plan->facts, "view_dtype", object_string(plan->arena, view->dtype->name));
 
     plan_cuts(plan);
     check_limits(plan);
     plan_quantization(plan);
     plan_rewrites(plan);
     checkpoint->layout->place(plan);
+    if (*view->as)
+        convert_add_files(plan);
 }
 
 static bool is_valid_size(Arena *scratch, const Checkpoint *checkpoint, const View *view, int mp)
