@@ -9,6 +9,7 @@ static const char MODEL_FILES[] = "zero_pp_rank_{dp}_mp_rank_{rank}_model_states
 static const char PLAIN_FILES[] = "mp_rank_{rank:02}_model_states.pt";
 
 typedef struct {
+    ShardSet **files;     /* by data-parallel rank; see open_later_files() */
     bool *is_partitioned; /* by the index of a param */
     const StageState *optimizer;
 } Zero3;
@@ -109,7 +110,7 @@ static void fill_frozen(const Filler *filler)
         return;
     FOR_EACH(member, shapes->members) {
         for (int i = 0; i < checkpoint->sizes.dp; i++) {
-            const ShardSet *set = checkpoint->sets.items[i];
+            const ShardSet *set = ((const Zero3 *)checkpoint->state)->files[i];
             const Object *fragments =
                 object_get(set->shards[filler->rank].document.root, "frozen_param_fragments");
             filler->parts[i] = object_find(fragments, member->key);
@@ -152,7 +153,7 @@ static bool *fill_weights(Checkpoint *checkpoint)
     const ShardSet *set = checkpoint->sets.items[0];
     size_t count = checkpoint->model.params.count;
     size_t dp = (size_t)checkpoint->sizes.dp;
-    ShardSet **zero = zero_open(checkpoint, set, 0);
+    ShardSet **zero = zero_open(checkpoint, set, 0, true);
     if (zero_find(checkpoint) != checkpoint->sizes.dp)
         refuse(
             "%s has model files for %zu data-parallel ranks, and optimizer files for %d; finish the save or "
@@ -180,19 +181,31 @@ static bool *fill_weights(Checkpoint *checkpoint)
     return filler.is_filled;
 }
 
-static ShardSet *open_model_files(Checkpoint *checkpoint, int dp)
+static Strings model_file_names(const Checkpoint *checkpoint, int dp)
 {
-    Arena *arena = checkpoint->folder->arena;
     Strings files = {0};
     for (int rank = 0; rank < checkpoint->sizes.mp; rank++)
-        PUSH(arena, files, model_file_name(arena, dp, rank));
-    ShardSet *set = checkpoint_open(checkpoint, files.items, checkpoint->sizes.mp);
-    for (int rank = 0; dp && rank < set->ranks; rank++) {
-        const Object *weights = object_get(set->shards[rank].document.root, "module");
-        if (!object_is_mapping(weights))
-            refuse("%s holds no dict of weights under module", set->names[rank]);
-        map_set_at(arena, &set->weights, weights, set);
-    }
+        PUSH(checkpoint->folder->arena, files, model_file_name(checkpoint->folder->arena, dp, rank));
+    return files;
+}
+
+/* Past the first data-parallel rank the files differ only in private state and frozen fragments, and parsing
+ * thousands of them would hold up the mount. So without such fragments they are parsed by whoever builds on
+ * one. */
+static ShardSet *open_later_files(Checkpoint *checkpoint, int dp)
+{
+    Folder *folder = checkpoint->folder;
+    Strings files = model_file_names(checkpoint, dp);
+    const Object *frozen =
+        object_get(checkpoint->sets.items[0]->shards[0].document.root, "frozen_param_shapes");
+    if (object_is_mapping(frozen) && frozen->members.count)
+        return folder_open_shards(folder, files.items, checkpoint->sizes.mp);
+    ShardSet *set = NEW(folder->arena, ShardSet);
+    *set =
+        (ShardSet){NEW_ARRAY(folder->arena, Shard, files.count), files.items, .ranks = checkpoint->sizes.mp};
+    for (size_t rank = 0; rank < files.count; rank++)
+        set->shards[rank] =
+            (Shard){files.items[rank], .source = folder_open_source(folder, files.items[rank])};
     return set;
 }
 
@@ -200,9 +213,11 @@ static void read_zero3(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
     Zero3 *zero3 = checkpoint->state;
-    for (int dp = 0; dp < checkpoint->sizes.dp; dp++)
-        open_model_files(checkpoint, dp);
-    ShardSet *set = checkpoint->sets.items[0];
+    zero3->files = NEW_ARRAY(arena, ShardSet *, (size_t)checkpoint->sizes.dp);
+    ShardSet *set = zero3->files[0] =
+        checkpoint_open(checkpoint, model_file_names(checkpoint, 0).items, checkpoint->sizes.mp);
+    for (int dp = 1; dp < checkpoint->sizes.dp; dp++)
+        zero3->files[dp] = open_later_files(checkpoint, dp);
     model_gather(arena, &checkpoint->model, set, "module", NULL);
     zero3->is_partitioned = fill_weights(checkpoint);
     checkpoint_identify(checkpoint);
@@ -213,6 +228,20 @@ static void read_zero3(Checkpoint *checkpoint)
 
 /* ---- Placing ---- */
 
+/* `set`, with the shard that this rank starts from parsed. */
+static const ShardSet *parsed(Arena *arena, const ShardSet *set, int rank, int mp)
+{
+    ShardSet *copy = arena_copy(arena, set, sizeof *set);
+    copy->shards = arena_copy(arena, set->shards, (size_t)set->ranks * sizeof(Shard));
+    Shard *shard = &copy->shards[source_rank(rank, mp, set->ranks)];
+    const char *name = source_name(shard->source);
+    if (!shard->document.root)
+        shard->document = torch_read(arena, recipe_source(arena, shard->source), name);
+    if (!object_is_mapping(object_get(shard->document.root, "module")))
+        refuse("%s holds no dict of weights under module; restore the right file", name);
+    return copy;
+}
+
 /* With no plan for the optimizer, an ordinary model file with whole weights. */
 static const Recipe *build_model_file(Arena *arena, const VirtualFile *file)
 {
@@ -221,9 +250,11 @@ static const Recipe *build_model_file(Arena *arena, const VirtualFile *file)
     const Zero3 *zero3 = checkpoint->state;
     const StagePlan *optimizer = file->subject;
     int dp = source_rank(file->place.dp, plan->sizes.dp, checkpoint->sizes.dp);
-    Writer *writer = writer_begin(arena, plan, checkpoint->sets.items[dp], file->place.mp);
+    Writer *writer = writer_begin(
+        arena, plan, parsed(arena, zero3->files[dp], file->place.mp, plan->sizes.mp), file->place.mp);
     Object *weights = writer_weights(writer, "module");
     FOR_EACH(entry, checkpoint->model.params) {
+        /* With no whole tensor, an entry is written as it was stored: empty. */
         Param as_stored = **entry;
         as_stored.whole = NULL;
         writer_put(writer, weights, optimizer && zero3->is_partitioned[as_stored.index] ? &as_stored : *entry,

@@ -32,24 +32,48 @@ FlatReader flat_open(Arena *arena, Packing packing, Object *const *parts, const 
     return reader;
 }
 
+/* Of a shape that is not empty. */
+static int64_t row_elements(const Shape *shape)
+{
+    return shape->axes ? shape_elements(shape) / shape->size[0] : 1;
+}
+
 /* Put together only when selected, since a large checkpoint has millions of pieces. */
 typedef struct {
     Logical logical;
     const Recipe *const *parts;
-    size_t count;
     const DType *stored;
     uint64_t offset, size; /* in each part */
 } Scattered;
 
+static const Recipe *scattered_bytes(Arena *arena, const Scattered *tensor, uint64_t start, uint64_t end)
+{
+    VECTOR(const Recipe *) pieces = {0};
+    while (start < end) {
+        uint64_t within = start % tensor->size;
+        uint64_t size = tensor->size - within < end - start ? tensor->size - within : end - start;
+        PUSH(arena, pieces,
+             recipe_slice(arena, tensor->parts[start / tensor->size], tensor->offset + within, size));
+        start += size;
+    }
+    return recipe_concat(arena, pieces.items, pieces.count);
+}
+
 static const Recipe *select_scattered(Arena *arena, const Logical *self, const Box *box)
 {
     const Scattered *tensor = (const Scattered *)self;
-    const Recipe **pieces = NEW_ARRAY(arena, const Recipe *, tensor->count);
-    for (size_t i = 0; i < tensor->count; i++)
-        pieces[i] = recipe_slice(arena, tensor->parts[i], tensor->offset, tensor->size);
-    const Recipe *bytes = recipe_slice(arena, recipe_concat(arena, pieces, tensor->count), 0,
-                                       (uint64_t)shape_elements(&self->shape) * tensor->stored->size);
-    bytes = logical_select(arena, logical_flat(arena, bytes, tensor->stored, &self->shape), box);
+    Shape rows = self->shape;
+    Box within = *box;
+    uint64_t row = (uint64_t)row_elements(&rows) * tensor->stored->size;
+    uint64_t start = 0;
+    if (rows.axes) {
+        start = (uint64_t)box->start[0] * row;
+        rows.size[0] = box->shape.size[0];
+        within.start[0] = 0;
+    }
+    const Recipe *bytes =
+        scattered_bytes(arena, tensor, start, start + (uint64_t)shape_elements(&rows) * tensor->stored->size);
+    bytes = logical_select(arena, logical_flat(arena, bytes, tensor->stored, &rows), &within);
     return self->dtype == tensor->stored ? bytes : recipe_cast(arena, bytes, tensor->stored, self->dtype);
 }
 
@@ -66,7 +90,6 @@ const Logical *flat_take(Arena *arena, FlatReader *reader, const Shape *shape, c
     Scattered *tensor = NEW(arena, Scattered);
     *tensor = (Scattered){{select_scattered, dtype, *shape},
                           parts,
-                          (size_t)count,
                           reader->dtype,
                           (uint64_t)reader->taken * item,
                           (uint64_t)share * item};
@@ -104,8 +127,12 @@ const Recipe *flat_range(Arena *arena, const Logical *tensor, int64_t start, int
     uint64_t inside = (uint64_t)flat_overlap(shape_elements(&tensor->shape), start, size);
     if (!inside)
         return recipe_zeros(arena, (uint64_t)size * item);
+    int64_t row = row_elements(&tensor->shape);
+    Box rows = {{start / row}, tensor->shape};
+    rows.shape.size[0] = (start % row + (int64_t)inside + row - 1) / row;
     const Recipe *parts[] = {
-        recipe_slice(arena, logical_bytes(arena, tensor), (uint64_t)start * item, inside * item),
+        recipe_slice(arena, logical_select(arena, tensor, &rows), (uint64_t)(start % row) * item,
+                     inside * item),
         recipe_zeros(arena, ((uint64_t)size - inside) * item),
     };
     return recipe_concat(arena, parts, COUNT_OF(parts));

@@ -133,7 +133,7 @@ const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *
     StageState *stage = NEW(arena, StageState);
     *stage = (StageState){*source, optimizer_at(checkpoint, source->path), .mp = source->set->ranks, .dp = 1};
     if (is_zero) {
-        stage->zero = zero_open(checkpoint, source->set, source->stage);
+        stage->zero = zero_open(checkpoint, source->set, source->stage, false);
         stage->dp = checkpoint->sizes.dp = zero_find(checkpoint);
         enter_frozen(arena, stage);
     } else {

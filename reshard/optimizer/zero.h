@@ -11,7 +11,7 @@ int zero_find(Checkpoint *checkpoint);
 
 /* A stage's files, one set a data-parallel rank. `model` is its model files, which they are checked against.
  */
-ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage);
+ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage, bool for_weights);
 
 /* In the source's spelling. */
 const char *zero_file_name(Arena *arena, const Checkpoint *checkpoint, int dp, int rank);

@@ -45,36 +45,38 @@ const char *zero_file_name(Arena *arena, const Checkpoint *checkpoint, int dp, i
                         all->zero_suffix);
 }
 
+typedef struct {
+    Checkpoint *checkpoint;
+    const char *way_out;
+} Opener;
+
 /* `saved` is a size, or a list with one a group. */
-static void check_dp(const Checkpoint *checkpoint, const Object *saved, const char *file)
+static void check_dp(const Opener *opener, const Object *saved, const char *file)
 {
-    int found = checkpoint->optimizers->zero_dp;
+    int found = opener->checkpoint->optimizers->zero_dp;
     int64_t dp;
     if (object_integer(object_is_sequence(saved) ? object_at(saved, 0) : saved, &dp) && dp != found)
-        refuse("%s was saved by %" PRId64 " data-parallel ranks, but %s has ZeRO files for %d; finish the "
-               "save or restore the files, or give optimizer=drop",
-               file, dp, checkpoint->folder->label, found);
+        refuse("%s was saved by %" PRId64 " data-parallel ranks, but %s has ZeRO files for %d; %s", file, dp,
+               opener->checkpoint->folder->label, found, opener->way_out);
 }
 
-static ShardSet *open_rank(Checkpoint *checkpoint, int dp, int stage, int mp)
+static ShardSet *open_rank(const Opener *opener, int dp, int stage, int mp)
 {
-    Folder *folder = checkpoint->folder;
+    Folder *folder = opener->checkpoint->folder;
     const char **paths = NEW_ARRAY(folder->arena, const char *, (size_t)mp);
     for (int rank = 0; rank < mp; rank++) {
-        paths[rank] = zero_file_name(folder->arena, checkpoint, dp, stage * mp + rank);
+        paths[rank] = zero_file_name(folder->arena, opener->checkpoint, dp, stage * mp + rank);
         if (!folder_name(folder, paths[rank]))
-            refuse("%s%s is missing; finish the save or restore the file, or give optimizer=drop",
-                   folder->label, paths[rank]);
+            refuse("%s%s is missing; %s", folder->label, paths[rank], opener->way_out);
     }
     ShardSet *set = folder_open_shards(folder, paths, mp);
     for (int rank = 0; rank < mp; rank++)
-        check_dp(checkpoint,
-                 object_path(set->shards[rank].document.root, "optimizer_state_dict.partition_count"),
+        check_dp(opener, object_path(set->shards[rank].document.root, "optimizer_state_dict.partition_count"),
                  set->names[rank]);
     return set;
 }
 
-ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage)
+ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage, bool for_weights)
 {
     Arena *arena = checkpoint->folder->arena;
     int dp = zero_find(checkpoint);
@@ -82,15 +84,16 @@ ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage)
     ShardSet **sets = map_find(opened, &stage, sizeof stage);
     if (sets)
         return sets;
+    Opener opener = {checkpoint,
+                     arena_printf(arena, "finish the save or restore the files, %s",
+                                  for_weights ? "which hold the weights" : "or give optimizer=drop")};
     if (!dp)
-        refuse("%s was saved with ZeRO, but %s has no zero_pp_rank_*_optim_states.pt; finish the save or "
-               "restore the files%s",
-               model->names[0], checkpoint->folder->label,
-               checkpoint->folder->with_optimizer ? ", or give optimizer=drop" : "");
-    check_dp(checkpoint, object_get(model->shards[0].document.root, "dp_world_size"), model->names[0]);
+        refuse("%s was saved with ZeRO, but %s has no zero_pp_rank_*_optim_states.pt; %s", model->names[0],
+               checkpoint->folder->label, opener.way_out);
+    check_dp(&opener, object_get(model->shards[0].document.root, "dp_world_size"), model->names[0]);
     sets = NEW_ARRAY(arena, ShardSet *, (size_t)dp);
     for (int rank = 0; rank < dp; rank++)
-        sets[rank] = open_rank(checkpoint, rank, stage, model->ranks);
+        sets[rank] = open_rank(&opener, rank, stage, model->ranks);
     *map_place(arena, opened, &stage, sizeof stage) = (void *)sets;
     return sets;
 }

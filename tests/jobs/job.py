@@ -244,6 +244,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--save-after", type=int, metavar="N", help="save after N steps instead, and go on")
     parser.add_argument("--steps", type=int, default=10, help="steps to run in this launch")
     parser.add_argument("--weights-only", action="store_true", help="resume with a fresh optimizer")
+    parser.add_argument("--fused", action="store_true", help="keep fp16 master weights in flat groups")
     parser.add_argument("--freeze", metavar="TEXT", help="freeze parameters whose name contains TEXT")
     parser.add_argument("--config", type=json.loads, default={}, help="JSON replacing top-level config keys")
     return parser
@@ -269,10 +270,14 @@ def train(args: argparse.Namespace) -> list[float]:
     model = Gpt(grid)
     for name, param in model.named_parameters():
         param.requires_grad = not (args.freeze and args.freeze in name)
+    if args.fused:  # FusedAdam needs a GPU, but its wrapper takes any optimizer
+        deepspeed.runtime.engine.FusedAdam = torch.optim.AdamW
     engine, *_ = deepspeed.initialize(model=model, optimizer=make_optimizer(model), mpu=grid, config=make_config(args))
     resume(engine, args)
     curve = []
     for step in range(engine.global_steps, engine.global_steps + args.steps):
+        if len(curve) == args.save_after:
+            engine.save_checkpoint(args.save)
         losses = []
         for tokens, labels in micro_batches(step, grid):
             loss = loss_of(engine(tokens), labels)
@@ -280,8 +285,8 @@ def train(args: argparse.Namespace) -> list[float]:
             engine.backward(loss)
             engine.step()
         curve.append(summed(torch.stack(losses).mean(), grid.dp_group).item() / grid.dp)
-        if args.save and len(curve) == (args.save_after or args.steps):
-            engine.save_checkpoint(args.save)
+    if args.save and args.save_after in (None, args.steps):
+        engine.save_checkpoint(args.save)
     return curve
 
 

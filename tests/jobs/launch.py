@@ -1,5 +1,7 @@
 """Run a training job on forked ranks."""
 
+import gc
+
 from jobs import job
 from support.ranks import run_ranks
 
@@ -11,7 +13,12 @@ def launch(ranks, train=job.train, **options):
     """Returns the loss curve. `options` are the job's arguments: tp=2, zero=1, load=folder, steps=5."""
     args = job.make_parser().parse_args([])
     vars(args).update({key: str(value) if key in ("load", "save") else value for key, value in options.items()})
-    return run_ranks(ranks, lambda rank: train(args))[0]
+
+    def run(_rank):
+        gc.freeze()  # DeepSpeed collects often, and would walk all that was imported
+        return train(args)
+
+    return run_ranks(ranks, run)[0]
 
 
 def distance(curve, reference):
