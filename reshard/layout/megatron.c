@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "reshard/family/pattern.h"
+#include "reshard/layout/megatron_optimizer.h"
 #include "reshard/model/extras.h"
 
 /* By how many numbers they have. With two, the second is a stage or an expert rank: only `args` can tell. */
@@ -146,11 +147,7 @@ static void read_megatron(Checkpoint *checkpoint)
         check_one_save(checkpoint, *set);
     checkpoint_lift(checkpoint);
     join_extras(checkpoint);
-    if (!object_is_none(object_get(checkpoint->evidence.document, "optimizer")))
-        checkpoint->optimizer = "plain";
-    if (checkpoint->optimizer && checkpoint->folder->with_optimizer)
-        refuse("%s has optimizer state, which cannot be resharded; give optimizer=drop",
-               checkpoint->folder->label);
+    megatron_optimizer_read(checkpoint);
 }
 
 static void place_megatron(Plan *plan)

@@ -16,35 +16,26 @@ void megatron_place(Plan *plan, const char *prefix);
 
 /* ---- Within the layout ---- */
 
+typedef struct MegatronOptimizer MegatronOptimizer;
+
 /* A checkpoint's state. */
 typedef struct {
     int numbers; /* in the name of a rank's folder */
     Stages stages;
+    Params *chunks;               /* what each holds of the model, in its order; see megatron_chunk() */
+    MegatronOptimizer *optimizer; /* NULL if it has none, or none is wanted */
 } Megatron;
-
-enum { EVERY_EXPERT_RANK = -1 };
-
-/* Where a view keeps one of the model's entries. */
-typedef struct {
-    const Param *param; /* for the tied head, the embedding under another name */
-    const char *key;
-    int chunk;
-    int expert_rank;
-} Seat;
-
-typedef struct {
-    Stages stages;
-    VECTOR(Seat) seats; /* in the order of the files */
-} Seating;
 
 /* "mp_rank_01_002" */
 const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place);
 
+/* "mp=1,pp=2" */
+const char *megatron_place_text(Arena *arena, const Grid *sizes, const Grid *place);
+
 /* The key of a shard that holds one round's weights: "model", or "model0", "model1" and so on. */
 const char *megatron_weights_key(Arena *arena, int round, int vpp);
 
-/* Makes one model of the sets' weights, and identifies the checkpoint. Afterwards a set's `params` are the
- * model's, in the set's order. */
+/* Makes one model of the sets' weights, and identifies the checkpoint. */
 void megatron_gather(Checkpoint *checkpoint);
 
 /* The number that the first matching pattern captures as `field`, or -1. */
@@ -65,13 +56,23 @@ void megatron_check_staged(const Family *family, const Param *param);
 /* The view's stages. Refuses those that no job can load, and adds the rewrites that describe them. */
 Stages megatron_stages(Plan *plan, const Stages *source);
 
-static inline bool seat_is_in(const Seat *seat, int chunk, int expert_rank)
+/* NULL for a checkpoint that was not read from these files. */
+static inline const Megatron *megatron_state(const Checkpoint *checkpoint)
 {
-    return seat->chunk == chunk &&
-           (seat->expert_rank == EVERY_EXPERT_RANK || seat->expert_rank == expert_rank);
+    return checkpoint->layout == &megatron_layout ? checkpoint->state : NULL;
 }
 
-static inline const ShardSet *megatron_set(const Checkpoint *checkpoint, int stage, int expert_rank)
+static inline const Params *megatron_chunk(const Checkpoint *checkpoint, int stage, int round,
+                                           int expert_rank)
 {
-    return checkpoint->sets.items[stage * checkpoint->sizes.ep + expert_rank];
+    const Megatron *state = checkpoint->state;
+    return &state->chunks[stages_chunk(&state->stages, stage, round) * checkpoint->sizes.ep + expert_rank];
+}
+
+/* The index of the source's set that a place in the view is modelled on. */
+static inline int megatron_nearest_set(const Plan *plan, const Grid *place)
+{
+    const Grid *source = &plan->checkpoint->sizes;
+    return source_rank(place->pp, plan->sizes.pp, source->pp) * source->ep +
+           source_rank(place->ep, plan->sizes.ep, source->ep);
 }

@@ -119,15 +119,15 @@ static void adopt(Gathering *gathering, const Param *local, int first_layer, int
 
 static const Param *counterpart(const Gathering *gathering, int chunk, int expert_rank, const Param *first)
 {
+    const Checkpoint *checkpoint = gathering->checkpoint;
     const Model *local = local_model(gathering, chunk, expert_rank);
     const Param *param = map_get(&local->by_name, first->name);
-    const Checkpoint *checkpoint = gathering->checkpoint;
-    if (!param || local->params.count != local_model(gathering, chunk, 0)->params.count)
-        refuse("%s and %s hold different tensors; these shards do not belong together, so restore the right "
-               "file",
-               first->files[0],
-               megatron_set(checkpoint, chunk % checkpoint->sizes.pp, expert_rank)->names[0]);
-    return param;
+    if (param && local->params.count == local_model(gathering, chunk, 0)->params.count)
+        return param;
+    const ShardSet *set =
+        checkpoint->sets.items[chunk % checkpoint->sizes.pp * checkpoint->sizes.ep + expert_rank];
+    refuse("%s and %s hold different tensors; these shards do not belong together, so restore the right file",
+           first->files[0], set->names[0]);
 }
 
 /* The order is that of one expert rank, with each run of experts followed by the same run of the others. */
@@ -187,13 +187,23 @@ static void join_copies(Gathering *gathering, Param *param)
     param->pieces = joined;
 }
 
-static void relist(const Gathering *gathering, ShardSet *set)
+static void list_chunks(const Gathering *gathering, Megatron *state)
 {
-    Params locals = set->params;
-    set->params = (Params){0};
-    FOR_EACH(local, locals)
-        if (map_get_at(&gathering->adopted, *local))
-            PUSH(gathering->arena, set->params, map_get_at(&gathering->adopted, *local));
+    Arena *arena = gathering->arena;
+    Checkpoint *checkpoint = gathering->checkpoint;
+    size_t count = checkpoint->sets.count * (size_t)checkpoint->sizes.vpp;
+    state->chunks = NEW_ARRAY(arena, Params, count);
+    FOR_EACH(set, checkpoint->sets)
+        (*set)->params = (Params){0};
+    for (size_t i = 0; i < count; i++) {
+        FOR_EACH(local, gathering->locals[i].params) {
+            Param *param = map_get_at(&gathering->adopted, *local);
+            if (!param)
+                continue;
+            PUSH(arena, state->chunks[i], param);
+            PUSH(arena, checkpoint->sets.items[i % checkpoint->sets.count]->params, param);
+        }
+    }
 }
 
 void megatron_gather(Checkpoint *checkpoint)
@@ -206,7 +216,6 @@ void megatron_gather(Checkpoint *checkpoint)
         adopt_chunk(&gathering, chunk, stages->bounds[chunk]);
     FOR_EACH(param, checkpoint->model.params)
         join_copies(&gathering, *param);
-    FOR_EACH(set, checkpoint->sets)
-        relist(&gathering, *set);
+    list_chunks(&gathering, checkpoint->state);
     checkpoint_identify(checkpoint);
 }

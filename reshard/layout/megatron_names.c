@@ -18,6 +18,17 @@ const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place)
     return name.items;
 }
 
+const char *megatron_place_text(Arena *arena, const Grid *sizes, const Grid *place)
+{
+    Buffer text = {0};
+    buffer_printf(arena, &text, "mp=%d", place->mp);
+    if (sizes->pp > 1)
+        buffer_printf(arena, &text, ",pp=%d", place->pp);
+    if (sizes->ep > 1)
+        buffer_printf(arena, &text, ",ep=%d", place->ep);
+    return text.items;
+}
+
 const char *megatron_weights_key(Arena *arena, int round, int vpp)
 {
     return vpp > 1 ? arena_printf(arena, "model%d", round) : "model";

@@ -2,8 +2,26 @@
 #include <sys/param.h>
 
 #include "reshard/family/pattern.h"
-#include "reshard/layout/megatron.h"
-#include "reshard/view/writer.h"
+#include "reshard/layout/megatron_optimizer.h"
+
+enum { EVERY_EXPERT_RANK = -1 };
+
+/* Where a view keeps one of the model's entries. */
+typedef struct {
+    const Param *param; /* for the tied head, the embedding under another name */
+    const char *key;
+    int chunk;
+    int expert_rank;
+} Seat;
+
+typedef VECTOR(Seat) Seats;
+
+/* What the shards of one stage and expert rank hold. */
+typedef struct {
+    const ShardSet *like;
+    Seats *rounds;
+    const OptimizerPlan *optimizer;
+} Contents;
 
 /* ---- Seating ---- */
 
@@ -66,36 +84,56 @@ static const Param *tied_head(Plan *plan)
     return head;
 }
 
-static bool same_module(const char *name, const char *other)
+/* A job makes the head with the rest of its module, or else right after the module around the embedding. */
+static bool follows_head(const Param *param, const Param *head, const Param *embedding)
 {
-    const char *dot = strrchr(name, '.');
-    return dot && !strncmp(name, other, (size_t)(dot - name) + 1);
+    const char *dot = strrchr(head->name, '.');
+    if (dot && !strncmp(head->name, param->name, (size_t)(dot - head->name) + 1))
+        return true;
+    return embedding->nest.count && param->nest.count &&
+           !object_equal(param->nest.items[0].key, embedding->nest.items[0].key);
 }
 
-static Seating *seat_model(Plan *plan)
+/* The seats of each chunk, in the order of its state dict. */
+static Seats *seat_model(Plan *plan, const Stages *stages)
+{
+    Arena *arena = plan->arena;
+    const Params *params = &plan->checkpoint->model.params;
+    int local_experts = count_local_experts(plan);
+    int last = stages_chunks(stages) - 1;
+    Seats *chunks = NEW_ARRAY(arena, Seats, (size_t)last + 1);
+    const Param *head = tied_head(plan);
+    FOR_EACH(param, *params) {
+        if (head && follows_head(*param, head, params->items[head->index])) {
+            PUSH(arena, chunks[last], (Seat){head, head->key, last, EVERY_EXPERT_RANK});
+            head = NULL;
+        }
+        Seat seat = seat_param(plan, stages, local_experts, *param);
+        PUSH(arena, chunks[seat.chunk], seat);
+    }
+    if (head)
+        PUSH(arena, chunks[last], (Seat){head, head->key, last, EVERY_EXPERT_RANK});
+    return chunks;
+}
+
+static const Contents *plan_contents(Plan *plan, const Stages *stages, const Seats *chunks, Grid place)
 {
     Arena *arena = plan->arena;
     const Checkpoint *checkpoint = plan->checkpoint;
-    int layers = megatron_count(&checkpoint->model, &checkpoint->family->layers, "layer");
-    Stages source = checkpoint->layout == &megatron_layout && checkpoint->state
-                        ? ((const Megatron *)checkpoint->state)->stages
-                        : stages_even(arena, layers, 1, 1);
-    Seating *seating = NEW(arena, Seating);
-    seating->stages = megatron_stages(plan, &source);
-    int local_experts = count_local_experts(plan);
-
-    const Param *head = tied_head(plan);
-    Seat head_seat = {head, head ? head->key : NULL, stages_chunks(&seating->stages) - 1, EVERY_EXPERT_RANK};
-    FOR_EACH(param, checkpoint->model.params) {
-        if (head && same_module(head->name, (*param)->name)) {
-            PUSH(arena, seating->seats, head_seat);
-            head = NULL;
+    Contents *contents = NEW(arena, Contents);
+    contents->like = checkpoint->sets.items[megatron_nearest_set(plan, &place)];
+    contents->rounds = NEW_ARRAY(arena, Seats, (size_t)stages->vpp);
+    Params *params = NEW_ARRAY(arena, Params, (size_t)stages->vpp);
+    for (int round = 0; round < stages->vpp; round++) {
+        FOR_EACH(seat, chunks[stages_chunk(stages, place.pp, round)]) {
+            if (seat->expert_rank != EVERY_EXPERT_RANK && seat->expert_rank != place.ep)
+                continue;
+            PUSH(arena, contents->rounds[round], *seat);
+            PUSH(arena, params[round], checkpoint->model.params.items[seat->param->index]);
         }
-        PUSH(arena, seating->seats, seat_param(plan, &seating->stages, local_experts, *param));
     }
-    if (head)
-        PUSH(arena, seating->seats, head_seat);
-    return seating;
+    contents->optimizer = megatron_optimizer_plan(plan, stages, place, params);
+    return contents;
 }
 
 /* ---- Building ---- */
@@ -129,47 +167,42 @@ static void make_room(Arena *arena, Object *root, int source_vpp, int vpp)
 static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
 {
     const Plan *plan = file->plan;
-    const Seating *seating = file->subject;
-    const Grid *sizes = &plan->sizes;
-    const Grid *source = &plan->checkpoint->sizes;
-    const ShardSet *set = megatron_set(plan->checkpoint, source_rank(file->place.pp, sizes->pp, source->pp),
-                                       source_rank(file->place.ep, sizes->ep, source->ep));
-    Writer *writer = writer_begin(arena, plan, set, file->place.mp);
-    Object *root = writer->document.root;
-    make_room(arena, root, source->vpp, sizes->vpp);
-    for (int round = 0; round < sizes->vpp; round++) {
-        Object *weights = object_get(root, megatron_weights_key(arena, round, sizes->vpp));
-        int chunk = stages_chunk(&seating->stages, file->place.pp, round);
-        FOR_EACH(seat, seating->seats)
-            if (seat_is_in(seat, chunk, file->place.ep))
-                writer_put(writer, weights, seat->param, seat->key);
+    const Contents *contents = file->subject;
+    int vpp = plan->sizes.vpp;
+    Writer *writer = writer_begin(arena, plan, contents->like, file->place.mp);
+    make_room(arena, writer->document.root, plan->checkpoint->sizes.vpp, vpp);
+    for (int round = 0; round < vpp; round++) {
+        Object *weights = object_get(writer->document.root, megatron_weights_key(arena, round, vpp));
+        FOR_EACH(seat, contents->rounds[round])
+            writer_put(writer, weights, seat->param, seat->key);
     }
+    megatron_optimizer_put(writer, contents->optimizer);
     return writer_finish(writer);
 }
 
-static const char *place_text(Arena *arena, const Grid *sizes, const Grid *place)
+static void add_shards(Plan *plan, const char *prefix, const Contents *contents, Grid place)
 {
-    return arena_printf(arena, "mp=%d%s%s", place->mp,
-                        sizes->pp > 1 ? arena_printf(arena, ",pp=%d", place->pp) : "",
-                        sizes->ep > 1 ? arena_printf(arena, ",ep=%d", place->ep) : "");
+    Arena *arena = plan->arena;
+    for (place.mp = 0; place.mp < plan->sizes.mp; place.mp++) {
+        const char *folder = path_join(arena, prefix, megatron_folder(arena, &plan->sizes, &place));
+        plan_add(plan, (VirtualFile){.path = path_join(arena, folder, "model_optim_rng.pt"),
+                                     .build = build_shard,
+                                     .subject = contents,
+                                     .place = place,
+                                     .rank = megatron_place_text(arena, &plan->sizes, &place)});
+    }
 }
 
 void megatron_place(Plan *plan, const char *prefix)
 {
-    Arena *arena = plan->arena;
-    const Grid *sizes = &plan->sizes;
-    const Seating *seating = seat_model(plan);
+    const Checkpoint *checkpoint = plan->checkpoint;
+    int layers = megatron_count(&checkpoint->model, &checkpoint->family->layers, "layer");
+    const Megatron *state = megatron_state(checkpoint);
+    Stages source = state ? state->stages : stages_even(plan->arena, layers, 1, 1);
+    Stages stages = megatron_stages(plan, &source);
+    const Seats *chunks = seat_model(plan, &stages);
     Grid place = {0};
-    for (place.mp = 0; place.mp < sizes->mp; place.mp++) {
-        for (place.pp = 0; place.pp < sizes->pp; place.pp++) {
-            for (place.ep = 0; place.ep < sizes->ep; place.ep++) {
-                const char *folder = path_join(arena, prefix, megatron_folder(arena, sizes, &place));
-                plan_add(plan, (VirtualFile){.path = path_join(arena, folder, "model_optim_rng.pt"),
-                                             .build = build_shard,
-                                             .subject = seating,
-                                             .place = place,
-                                             .rank = place_text(arena, sizes, &place)});
-            }
-        }
-    }
+    for (place.pp = 0; place.pp < plan->sizes.pp; place.pp++)
+        for (place.ep = 0; place.ep < plan->sizes.ep; place.ep++)
+            add_shards(plan, prefix, plan_contents(plan, &stages, chunks, place), place);
 }

@@ -98,7 +98,7 @@ Stages megatron_stages(Plan *plan, const Stages *source)
     bool is_new = !stages_equal(&stages, source);
     check_split(plan, &stages, is_new);
     /* Documents made elsewhere may describe any split. */
-    if (is_new || plan->checkpoint->layout != &megatron_layout)
+    if (is_new || !megatron_state(plan->checkpoint))
         rewrite_split(plan, &stages);
     return stages;
 }

@@ -56,6 +56,7 @@ class Megatron:
     vocab: int = 50
     multiple: int = 4
     gated: bool = False
+    biased: bool = True
     tied: bool = True
     experts: int = 0
     version: float = 3.0
@@ -88,11 +89,12 @@ class Megatron:
     def linear(self, whole, label, shape, axis, mp, rank, sections=1):
         yield "weight", piece(whole(f"{label} weight", *shape), axis, mp, rank, sections)
         bias = whole(f"{label} bias", shape[0])
-        yield "bias", bias if axis else piece(bias, 0, mp, rank, sections)
+        if self.biased:
+            yield "bias", bias if axis else piece(bias, 0, mp, rank, sections)
 
     def qkv(self, whole, label, mp, rank):
         rows = (self.heads + 2 * self.groups) * self.hidden // self.heads
-        for kind, shape in (("weight", (rows, self.hidden)), ("bias", (rows,))):
+        for kind, shape in (("weight", (rows, self.hidden)), ("bias", (rows,)))[: 1 + self.biased]:
             values = whole(f"{label} qkv {kind}", *shape)
             if self.groups == self.heads:
                 yield kind, qkv_piece(values, self.heads, int(self.version), mp, rank)

@@ -114,6 +114,63 @@ def test_private_state_comes_from_the_nearest_source_rank(ckptfs, tmp_path):
         assert rng[0]["torch_rng_state"].tolist() == [rank // 2, stage // 3, 0]
 
 
+def leaves(tree):
+    for value in tree.values():
+        yield from leaves(value) if isinstance(value, dict) else [value] * torch.is_tensor(value)
+
+
+def fused_adam(model, job, place, options):
+    """As older jobs save it: Apex's Adam around master weights. Only Megatron Core's groups follow the model."""
+
+    def tensors(kind):
+        whole = lambda label, *shape: noise(kind + label, *shape)  # noqa: E731
+        return leaves(model.chunk(job, *place, whole))
+
+    groups = {}
+    for master, average in zip(tensors("master"), tensors("average")):
+        groups.setdefault(float(master.dim() > 1), []).append((master, average))
+    if "is_decoupled_lr" not in options:
+        groups = dict(sorted(groups.items(), reverse=True))
+    inner = {"state": {}, "param_groups": []}
+    for decay, members in groups.items():
+        numbers = list(range(len(inner["state"]), len(inner["state"]) + len(members)))
+        inner["state"] |= {number: {"exp_avg": average} for number, (_, average) in zip(numbers, members)}
+        inner["param_groups"].append({"wd_mult": decay, "step": 100, **options, "params": numbers})
+    masters = [[master for master, _ in members] for members in groups.values()]
+    return {"optimizer": inner, "grad_scaler": {"scale": torch.tensor([4.0])}, "fp32_from_fp16_params": masters}
+
+
+@pytest.mark.parametrize("names", ["local", "legacy"])
+@pytest.mark.parametrize("options", [{}, {"is_decoupled_lr": False}], ids=["fixed order", "order of appearance"])
+def test_older_optimizers_list_their_groups_as_the_job_would(ckptfs, tmp_path, names, options):
+    model, source = Megatron(names, gated=True), Job(mp=2, pp=2)
+
+    def add_optimizer(state, place):
+        state["optimizer"] = fused_adam(model, source, place, options)
+
+    mount = ckptfs.mount(model.save(tmp_path / "source", source, add_optimizer))
+    for view in Job(), Job(mp=3, pp=2), Job(mp=4, pp=3):
+        for place in view.places():
+            state = load(shard_path(mount / f"mp{view.mp}-pp{view.pp}", view, *place))
+            assert_same(state["optimizer"], fused_adam(model, view, place, options))
+
+
+def test_legacy_bert_heads_go_to_the_last_stage(ckptfs, tmp_path):
+    model = Megatron("legacy", layers=2)
+
+    def add_heads(state, job, rank):
+        state["model"]["language_model"]["pooler"] = {"dense.weight": noise("pooler", 24, 24)}
+        bias = model.table(model.whole, "bias", job.mp, rank)[:, 0].clone()
+        state["model"]["lm_head"] = {"bias": bias, "dense.weight": noise("dense", 24, 24)}
+        return state
+
+    source, view = Job(mp=2), Job(mp=3, pp=2)
+    root = model.save(tmp_path / "source", source, lambda state, place: add_heads(state, source, place[0]))
+    mount = ckptfs.mount(root, **view.options())
+    assert_same(load(shard_path(mount, view, 2, 0)), model.state(view, 2, 0, 0))
+    assert_same(load(shard_path(mount, view, 2, 1)), add_heads(model.state(view, 2, 1, 0), view, 2))
+
+
 def test_cast(ckptfs, tmp_path):
     model, view = Megatron("te", layers=2), Job(mp=3, pp=2)
     mount = ckptfs.mount(model.save(tmp_path / "source", Job(mp=2)), dtype="fp32", **view.options())

@@ -1,0 +1,280 @@
+/* Each of a source's optimizers is brought to one form, so that their parameters can mix, and then to the
+ * form of its place in the view. */
+#include "reshard/layout/megatron_optimizer.h"
+
+#include <errno.h>
+#include <sys/param.h>
+
+#include "reshard/family/pattern.h"
+
+typedef struct {
+    const ShardSet *set;     /* made up: each document holds just this `optimizer` */
+    const StageState *state; /* NULL if it is distributed, or the shard has no such part */
+} SavedPart;
+
+struct MegatronOptimizer {
+    SavedPart (*parts)[PART_EXPERTS + 1]; /* by set */
+    Distributed *distributed;
+    size_t most_groups;
+    const char *unreadable; /* why no view can have it, or NULL */
+    const char *uncuttable; /* why only the source's own sizes can */
+};
+
+struct OptimizerPlan {
+    bool is_unchanged; /* then only `source` counts */
+    const ShardSet *source;
+    struct {
+        const ShardSet *like;
+        const StagePlan *state;
+        Arrangement arrangement;
+    } parts[PART_EXPERTS + 1];
+};
+
+Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, const Params *chunk, Part part)
+{
+    Params trained = {0};
+    FOR_EACH(entry, *chunk) {
+        Param *param = *entry;
+        if (!param->whole || !param->whole->dtype->floating || param->tied ||
+            param->cut.copies == COPIES_OWN || pattern_match_any(&family->untrained, param->name, NULL))
+            continue;
+        bool is_apart = sizes->ep > 1 && megatron_number(&family->experts, "expert", param->name) >= 0;
+        if (is_apart == (part == PART_EXPERTS))
+            PUSH(arena, trained, param);
+    }
+    return trained;
+}
+
+static void add_holdings(Arena *arena, Holdings *holdings, Params trained)
+{
+    FOR_EACH(param, trained)
+        PUSH(arena, *holdings, (Holding){*param, (*param)->name});
+}
+
+static Object *optimizer_of(const ShardSet *set, int rank)
+{
+    return object_get(set->shards[rank].document.root, "optimizer");
+}
+
+/* ---- Reading ---- */
+
+static const ShardSet *isolate(const Checkpoint *checkpoint, const ShardSet *set, Part part)
+{
+    Arena *arena = checkpoint->folder->arena;
+    ShardSet *alone = NEW(arena, ShardSet);
+    *alone = (ShardSet){NEW_ARRAY(arena, Shard, (size_t)set->ranks), set->names, .ranks = set->ranks};
+    for (int rank = 0; rank < set->ranks; rank++) {
+        const Object *saved = optimizer_of(set, rank);
+        bool is_chain = object_is_sequence(saved);
+        if (object_is_none(saved) ||
+            (int)(is_chain ? saved->items.count : 1) != megatron_parts(&checkpoint->sizes))
+            refuse("%s does not hold %s", set->names[rank],
+                   checkpoint->sizes.ep > 1 ? "one optimizer for its experts and one for the rest"
+                                            : "one optimizer");
+        Object *optimizer = object_clone(arena, is_chain ? object_at(saved, part) : saved, NULL);
+        megatron_groups_arrange(arena, optimizer, (Arrangement){0});
+        alone->shards[rank].document.root = object_container(arena, OBJECT_DICT);
+        object_set(arena, alone->shards[rank].document.root, "optimizer", optimizer);
+    }
+    return alone;
+}
+
+static void read_part(Checkpoint *checkpoint, int index, Part part)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const Grid *sizes = &checkpoint->sizes;
+    MegatronOptimizer *optimizer = ((Megatron *)checkpoint->state)->optimizer;
+    SavedPart *saved = &optimizer->parts[index][part];
+    saved->set = isolate(checkpoint, checkpoint->sets.items[index], part);
+    const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
+    optimizer->most_groups = MAX(optimizer->most_groups, groups ? groups->items.count : 0);
+    if (optimizer->distributed)
+        return;
+    OptimizerSource source = {saved->set, "optimizer", .stage = index};
+    for (int round = 0; round < sizes->vpp; round++)
+        add_holdings(arena, &source.holdings,
+                     megatron_trained(arena, checkpoint->family, sizes,
+                                      megatron_chunk(checkpoint, index / sizes->ep, round, index % sizes->ep),
+                                      part));
+    saved->state = optimizer_read(checkpoint, &source);
+}
+
+static void lift_state(void *argument)
+{
+    Checkpoint *checkpoint = argument;
+    MegatronOptimizer *optimizer = ((Megatron *)checkpoint->state)->optimizer;
+    optimizer->parts =
+        arena_alloc(checkpoint->folder->arena, checkpoint->sets.count, sizeof *optimizer->parts);
+    if (optimizer->distributed)
+        distributed_lift(checkpoint, optimizer->distributed);
+    for (int index = 0; index < (int)checkpoint->sets.count; index++)
+        for (int part = 0; part < megatron_parts(&checkpoint->sizes); part++)
+            read_part(checkpoint, index, (Part)part);
+}
+
+static void open_files(void *argument)
+{
+    Checkpoint *checkpoint = argument;
+    ((Megatron *)checkpoint->state)->optimizer->distributed = distributed_open(checkpoint);
+}
+
+/* Why the work could not be done, or NULL. */
+static const char *problem_of(void (*work)(void *), Checkpoint *checkpoint)
+{
+    Error error;
+    if (attempt(work, checkpoint, &error))
+        return NULL;
+    if (error.code == ENOMEM)
+        refuse_with(&error);
+    return arena_strdup(checkpoint->folder->arena, error.message);
+}
+
+static bool has_beside(Checkpoint *checkpoint, const char *name)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const char *folder = path_parent(arena, checkpoint->sets.items[0]->shards[0].file);
+    return folder_neighbour(checkpoint->folder, path_join(arena, folder, name))->exists;
+}
+
+void megatron_optimizer_read(Checkpoint *checkpoint)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const Object *saved = optimizer_of(checkpoint->sets.items[0], 0);
+    const Object *group =
+        object_at(megatron_groups(object_is_sequence(saved) ? object_at(saved, 0) : saved), 0);
+    bool is_distributed =
+        (group && !object_get(group, "params")) || has_beside(checkpoint, "distrib_optim.pt");
+    bool is_layer_wise = has_beside(checkpoint, "layer_wise_optimizer_0.pt");
+    bool has_state = is_distributed || is_layer_wise;
+    FOR_EACH(set, checkpoint->sets)
+        has_state |= !object_is_none(optimizer_of(*set, 0));
+    if (!has_state)
+        return;
+    checkpoint->optimizer = is_layer_wise ? "layer-wise" : is_distributed ? "distributed" : "plain";
+    if (!checkpoint->folder->with_optimizer)
+        return;
+
+    MegatronOptimizer *optimizer = ((Megatron *)checkpoint->state)->optimizer = NEW(arena, MegatronOptimizer);
+    if (is_layer_wise)
+        optimizer->unreadable = arena_printf(
+            arena, "%s has layer_wise_optimizer files, which cannot be resharded", checkpoint->folder->label);
+    else if (is_distributed)
+        optimizer->unreadable = problem_of(open_files, checkpoint);
+    if (!optimizer->unreadable)
+        optimizer->uncuttable = problem_of(lift_state, checkpoint);
+}
+
+/* ---- Planning ---- */
+
+static void refuse_problem(const char *problem)
+{
+    if (problem)
+        refuse("%s; or leave the optimizer's state out with optimizer=drop", problem);
+}
+
+static bool keeps_pieces(const Plan *plan)
+{
+    FOR_EACH(param, plan->checkpoint->model.params)
+        if (!cut_equal(&plan->cuts[(*param)->index], &(*param)->cut))
+            return false;
+    return plan->sizes.mp == plan->checkpoint->sizes.mp;
+}
+
+static Arrangement arrange(const Object *like, const Holdings *holdings, Part part)
+{
+    Arrangement arrangement = {.is_for_experts = part == PART_EXPERTS, .lacks_vectors = part == PART_EXPERTS};
+    FOR_EACH(holding, *holdings) {
+        bool is_vector = holding->param->whole->shape.axes == 1;
+        arrangement.lacks_vectors &= !is_vector;
+        arrangement.vectors_first |=
+            is_vector && holding == holdings->items && megatron_groups_follow_model(like);
+    }
+    return arrangement;
+}
+
+static void plan_part(Plan *plan, OptimizerPlan *planned, Grid place, const Params *rounds, Part part)
+{
+    const Checkpoint *checkpoint = plan->checkpoint;
+    const MegatronOptimizer *optimizer = ((const Megatron *)checkpoint->state)->optimizer;
+    const SavedPart *like =
+        &optimizer->parts[megatron_nearest_set(plan, &place)][checkpoint->sizes.ep > 1 ? part : 0];
+    const Object *saved = optimizer_of(like->set, 0);
+    OptimizerTarget target = {like->state, .keeps_empty_groups =
+                                               part == PART_DENSE && !megatron_groups_follow_model(saved)};
+    for (int round = 0; round < plan->sizes.vpp; round++)
+        add_holdings(plan->arena, &target.holdings,
+                     megatron_trained(plan->arena, checkpoint->family, &plan->sizes, &rounds[round], part));
+    if (!target.holdings.count)
+        refuse("%s: stage %d would have no %s, and versions of Megatron-LM differ in what optimizer it then "
+               "has; "
+               "give other stages=, or optimizer=drop",
+               checkpoint->folder->label, place.pp, part == PART_EXPERTS ? "experts" : "parameters");
+    planned->parts[part].like = like->set;
+    planned->parts[part].state = optimizer_plan(plan, &target);
+    planned->parts[part].arrangement = arrange(saved, &target.holdings, part);
+}
+
+const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, Grid place,
+                                             const Params *rounds)
+{
+    const Checkpoint *checkpoint = plan->checkpoint;
+    const char *label = checkpoint->folder->label;
+    const Megatron *source = megatron_state(checkpoint);
+    const MegatronOptimizer *optimizer = source ? source->optimizer : NULL;
+    if (!optimizer || plan->view.drop_optimizer)
+        return NULL;
+    refuse_problem(optimizer->unreadable);
+    if (optimizer->distributed && plan->view.dtype)
+        refuse("%s has distrib_optim.pt, which a job of another type cannot load; with dtype=, give "
+               "optimizer=drop",
+               label);
+
+    bool moves = !stages_equal(stages, &source->stages) || plan->sizes.ep != checkpoint->sizes.ep;
+    OptimizerPlan *planned = NEW(plan->arena, OptimizerPlan);
+    planned->source = checkpoint->sets.items[megatron_nearest_set(plan, &place)];
+    planned->is_unchanged = !moves && keeps_pieces(plan);
+    if (!planned->is_unchanged) {
+        refuse_problem(optimizer->uncuttable);
+        if (moves && optimizer->most_groups > 2)
+            refuse("%s: the optimizer has more than Megatron-LM's two groups, and nothing tells how other "
+                   "stages "
+                   "or expert ranks would list them; change only mp=, or give optimizer=drop",
+                   label);
+        for (int part = 0; part < megatron_parts(&plan->sizes); part++)
+            plan_part(plan, planned, place, rounds, (Part)part);
+    }
+    if (optimizer->distributed)
+        distributed_place(plan, optimizer->distributed, place, planned->is_unchanged ? NULL : rounds);
+    return planned;
+}
+
+/* ---- Writing ---- */
+
+static Object *compose_part(const Writer *writer, const OptimizerPlan *planned, Part part)
+{
+    Arena *arena = writer->arena;
+    const ShardSet *like = planned->parts[part].like;
+    const Object *saved = optimizer_of(like, source_rank(writer->rank, writer->plan->sizes.mp, like->ranks));
+    Object *optimizer = planned->parts[part].state
+                            ? optimizer_object(arena, planned->parts[part].state, writer->rank)
+                            : object_clone(arena, saved, NULL);
+    megatron_groups_arrange(arena, optimizer, planned->parts[part].arrangement);
+    return optimizer;
+}
+
+void megatron_optimizer_put(Writer *writer, const OptimizerPlan *planned)
+{
+    if (!planned || !object_get(writer->document.root, "optimizer"))
+        return;
+    Arena *arena = writer->arena;
+    Object *optimizer = planned->is_unchanged
+                            ? object_clone(arena, optimizer_of(planned->source, writer->rank), NULL)
+                            : compose_part(writer, planned, PART_DENSE);
+    if (!planned->is_unchanged && writer->plan->sizes.ep > 1) {
+        Object *both = object_container(arena, OBJECT_LIST);
+        object_append(arena, both, optimizer);
+        object_append(arena, both, compose_part(writer, planned, PART_EXPERTS));
+        optimizer = both;
+    }
+    object_set(arena, writer->document.root, "optimizer", optimizer);
+}
