@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import page, resume
+from benchmarks import page
 from benchmarks.report import Figure, Row, machine, table
 from benchmarks.workspace import Workspace
 
 # Modules with a run(workspace, only), which returns the rows whose name holds `only`.
-SUITES = ["loads", "metadata", "export", "cold", "scale", resume.run]
+SUITES = ["loads", "metadata", "export", "cold", "scale", "resume"]
 
 
 def parse_arguments() -> argparse.Namespace:
