@@ -61,12 +61,16 @@ static void open_set(Checkpoint *checkpoint, Grid place)
 {
     Folder *folder = checkpoint->folder;
     const Grid *sizes = &checkpoint->sizes;
+    bool may_have_gaps = sizes->mp > 1 && sizes->pp > 1;
     Strings paths = {0};
     for (place.mp = 0; place.mp < sizes->mp; place.mp++) {
         const char *name = megatron_folder(folder->arena, sizes, &place);
         if (!folder_name(folder, name))
-            refuse("%s%s is missing; finish the download or the save, or restore the folder", folder->label,
-                   name);
+            refuse("%s%s is missing; finish the download or the save, or restore the folder%s", folder->label,
+                   name,
+                   may_have_gaps ? ". If the job's --expert-tensor-parallel-size left the gap, have it save "
+                                   "with --ckpt-format torch_dist, and mount that"
+                                 : "");
         PUSH(folder->arena, paths, path_join(folder->arena, name, "model_optim_rng.pt"));
     }
     checkpoint_open(checkpoint, paths.items, sizes->mp);
@@ -87,20 +91,6 @@ static void settle_sizes(Checkpoint *checkpoint)
         sizes->vpp++;
     if ((int64_t)sizes->pp * sizes->vpp > MAX_RANKS)
         refuse("%s: a checkpoint may have at most %d pipeline chunks", checkpoint->folder->label, MAX_RANKS);
-}
-
-static void check_one_save(const Checkpoint *checkpoint, const ShardSet *set)
-{
-    Arena *arena = checkpoint->folder->arena;
-    const ShardSet *first = checkpoint->sets.items[0];
-    FOR_EACH(path, checkpoint->family->same) {
-        const Object *one = object_path(first->shards[0].document.root, *path);
-        const Object *other = object_path(set->shards[0].document.root, *path);
-        if (one && other && !object_equal(one, other))
-            refuse(
-                "%s is %s in %s but %s in %s; these shards do not belong together, so restore the right file",
-                *path, value_text(arena, one), first->names[0], value_text(arena, other), set->names[0]);
-    }
 }
 
 static const Logical *extra_like(const Checkpoint *checkpoint, const ShardSet *set, size_t index)
@@ -144,7 +134,7 @@ static void read_megatron(Checkpoint *checkpoint)
     settle_sizes(checkpoint);
     megatron_gather(checkpoint);
     FOR_EACH(set, checkpoint->sets)
-        check_one_save(checkpoint, *set);
+        checkpoint_check_same(checkpoint, checkpoint->sets.items[0], *set);
     checkpoint_lift(checkpoint);
     join_extras(checkpoint);
     megatron_optimizer_read(checkpoint);

@@ -30,7 +30,7 @@ static bool is_saved(Part part, int expert_rank)
 
 /* ---- Reading ---- */
 
-Distributed *distributed_open(Checkpoint *checkpoint)
+Distributed *megatron_distributed_open(Checkpoint *checkpoint)
 {
     Folder *folder = checkpoint->folder;
     Arena *arena = folder->arena;
@@ -132,7 +132,7 @@ static void lift_part(const Lifter *lifter, int stage, int expert_rank)
                lifter->set->names[0]);
 }
 
-void distributed_lift(const Checkpoint *checkpoint, Distributed *distributed)
+void megatron_distributed_lift(const Checkpoint *checkpoint, Distributed *distributed)
 {
     Arena *arena = checkpoint->folder->arena;
     const Grid *sizes = &checkpoint->sizes;
@@ -242,7 +242,7 @@ static const Contents *plan_contents(Plan *plan, const Distributed *distributed,
     return contents;
 }
 
-void distributed_place(Plan *plan, const Distributed *distributed, Grid place, const Params *rounds)
+void megatron_distributed_place(Plan *plan, const Distributed *distributed, Grid place, const Params *rounds)
 {
     Arena *arena = plan->arena;
     const void *subject = rounds ? (const void *)plan_contents(plan, distributed, rounds)

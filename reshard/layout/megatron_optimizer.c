@@ -106,7 +106,7 @@ static void lift_state(void *argument)
     optimizer->parts =
         arena_alloc(checkpoint->folder->arena, checkpoint->sets.count, sizeof *optimizer->parts);
     if (optimizer->distributed)
-        distributed_lift(checkpoint, optimizer->distributed);
+        megatron_distributed_lift(checkpoint, optimizer->distributed);
     for (int index = 0; index < (int)checkpoint->sets.count; index++)
         for (int part = 0; part < megatron_parts(&checkpoint->sizes); part++)
             read_part(checkpoint, index, (Part)part);
@@ -115,7 +115,7 @@ static void lift_state(void *argument)
 static void open_files(void *argument)
 {
     Checkpoint *checkpoint = argument;
-    ((Megatron *)checkpoint->state)->optimizer->distributed = distributed_open(checkpoint);
+    ((Megatron *)checkpoint->state)->optimizer->distributed = megatron_distributed_open(checkpoint);
 }
 
 /* Why the work could not be done, or NULL. */
@@ -244,7 +244,8 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
             plan_part(plan, planned, place, rounds, (Part)part);
     }
     if (optimizer->distributed)
-        distributed_place(plan, optimizer->distributed, place, planned->is_unchanged ? NULL : rounds);
+        megatron_distributed_place(plan, optimizer->distributed, place,
+                                   planned->is_unchanged ? NULL : rounds);
     return planned;
 }
 

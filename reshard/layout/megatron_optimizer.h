@@ -51,10 +51,10 @@ void megatron_groups_arrange(Arena *arena, Object *optimizer, Arrangement arrang
 typedef struct Distributed Distributed;
 
 /* Opens every distrib_optim.pt. */
-Distributed *distributed_open(Checkpoint *checkpoint);
+Distributed *megatron_distributed_open(Checkpoint *checkpoint);
 
 /* Finds each parameter's state in them, and refuses unless its place is certain. */
-void distributed_lift(const Checkpoint *checkpoint, Distributed *distributed);
+void megatron_distributed_lift(const Checkpoint *checkpoint, Distributed *distributed);
 
 /* Adds the files of one stage and expert rank: made from `rounds`, or the source's own if that is NULL. */
-void distributed_place(Plan *plan, const Distributed *distributed, Grid place, const Params *rounds);
+void megatron_distributed_place(Plan *plan, const Distributed *distributed, Grid place, const Params *rounds);

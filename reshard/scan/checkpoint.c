@@ -16,17 +16,17 @@ Checkpoint *checkpoint_add(Folder *folder, const Layout *layout, void *state)
     return checkpoint;
 }
 
-static void check_same(const Checkpoint *checkpoint, const ShardSet *set)
+void checkpoint_check_same(const Checkpoint *checkpoint, const ShardSet *like, const ShardSet *set)
 {
     Arena *arena = checkpoint->folder->arena;
     FOR_EACH(path, checkpoint->family->same) {
-        const Object *first = object_path(set->shards[0].document.root, *path);
-        for (int rank = 1; rank < set->ranks; rank++) {
+        const Object *first = object_path(like->shards[0].document.root, *path);
+        for (int rank = 0; rank < set->ranks; rank++) {
             const Object *other = object_path(set->shards[rank].document.root, *path);
             if (first && other ? !object_equal(first, other) : first != other)
                 refuse("%s is %s in %s but %s in %s; these shards do not belong together, so restore the "
                        "right file",
-                       *path, first ? value_text(arena, first) : "absent", set->names[0],
+                       *path, first ? value_text(arena, first) : "absent", like->names[0],
                        other ? value_text(arena, other) : "absent", set->names[rank]);
         }
     }
@@ -37,7 +37,7 @@ ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int 
     ShardSet *set = folder_open_shards(checkpoint->folder, paths, ranks);
     PUSH(checkpoint->folder->arena, checkpoint->sets, set);
     if (checkpoint->family)
-        check_same(checkpoint, set);
+        checkpoint_check_same(checkpoint, set, set);
     return set;
 }
 
@@ -147,7 +147,7 @@ void checkpoint_identify(Checkpoint *checkpoint)
     const Family *family = checkpoint->family = detect_family(checkpoint);
     checkpoint->facts = checkpoint_facts(folder->arena, checkpoint, family, &checkpoint->sizes);
     FOR_EACH(set, checkpoint->sets)
-        check_same(checkpoint, *set);
+        checkpoint_check_same(checkpoint, *set, *set);
     const char *failure = checks_failure(&family->require, &checkpoint->facts);
     if (failure)
         refuse("%s: %s", folder->label, failure);

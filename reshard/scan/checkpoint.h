@@ -61,6 +61,10 @@ void checkpoint_identify(Checkpoint *checkpoint);
 /* Takes it to be of this family, unchecked. */
 void checkpoint_assume(Checkpoint *checkpoint, const Family *family);
 
+/* Refuses unless every shard of `set` agrees with the first of `like` on the family's "same" paths. Within
+ * one set that is checked unasked. */
+void checkpoint_check_same(const Checkpoint *checkpoint, const ShardSet *like, const ShardSet *set);
+
 /* Lifts the model and the tensors outside it. */
 void checkpoint_lift(Checkpoint *checkpoint);
 

@@ -241,5 +241,10 @@ class Megatron:
             assert_same(load(path), self.state(job, *place), job.folder(*place))
 
 
+def state_of(kind):
+    """A `whole` for Megatron.chunk() that makes one kind of optimizer state instead of weights."""
+    return lambda label, *shape: noise(f"{kind} of {label}", *shape)
+
+
 def shard_path(root, job, rank=0, stage=0, expert_rank=0):
     return Path(root) / TAG / job.folder(rank, stage, expert_rank) / "model_optim_rng.pt"

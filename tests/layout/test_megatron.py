@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from layout.megatron_models import TAG, Job, Megatron, shard_path
+from layout.megatron_models import TAG, Job, Megatron, shard_path, state_of
 from support.models import noise
 from support.trees import assert_same, load
 
@@ -123,8 +123,7 @@ def fused_adam(model, job, place, options):
     """As older jobs save it: Apex's Adam around master weights. Only Megatron Core's groups follow the model."""
 
     def tensors(kind):
-        whole = lambda label, *shape: noise(kind + label, *shape)  # noqa: E731
-        return leaves(model.chunk(job, *place, whole))
+        return leaves(model.chunk(job, *place, state_of(kind)))
 
     groups = {}
     for master, average in zip(tensors("master"), tensors("average")):
@@ -233,6 +232,22 @@ def test_missing_folders_are_refused(ckptfs, tmp_path, lost, message):
     for folder in (root / TAG).glob(lost):
         shutil.rmtree(folder)
     ckptfs.refuses(root, message, mp=1)
+
+
+def test_experts_cut_unlike_the_rest_are_refused(ckptfs, tmp_path):
+    model = Megatron(layers=1, experts=2, args={"expert_tensor_parallel_size": 1})
+    ckptfs.refuses(model.save(tmp_path / "whole", Job(mp=2)), "experts were cut in 1 and the rest in 2", mp=1)
+    root = model.save(tmp_path / "sparse", Job(mp=2, ep=2))
+    for folder in ("mp_rank_00_001", "mp_rank_01_000"):
+        shutil.rmtree(root / TAG / folder)
+    ckptfs.refuses(root, "mp_rank_01_000 is missing", "--expert-tensor-parallel-size", mp=1)
+
+
+def test_an_untied_model_with_no_head_gains_none(ckptfs, tmp_path):
+    root = Megatron(tied=False).save(
+        tmp_path / "source", Job(), lambda state, _: state["model"].pop("output_layer.weight")
+    )
+    assert "output_layer.weight" not in load(shard_path(ckptfs.mount(root, pp=2), Job(pp=2), 0, 1))["model"]
 
 
 def test_a_stage_of_another_save_is_refused(ckptfs, tmp_path):

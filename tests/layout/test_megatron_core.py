@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from layout.megatron_job import Rank
-from layout.megatron_models import TAG, Job, Megatron, shard_path
-from support.models import noise
+from layout.megatron_models import TAG, Job, Megatron, shard_path, state_of
 from support.ranks import run_ranks
 from support.trees import assert_same, load
 
@@ -52,9 +51,7 @@ def wanted_state(model, job, rank):
     """The rank's master weights and moments, cut from whole tensors as its weights are."""
     tensor_rank, stage, expert_rank = rank.place
     return {
-        (turn, kind): model.chunk(
-            job, tensor_rank, turn * job.pp + stage, expert_rank, lambda label, *shape: noise(kind + label, *shape)
-        )
+        (turn, kind): model.chunk(job, tensor_rank, turn * job.pp + stage, expert_rank, state_of(kind))
         for turn in range(job.vpp)
         for kind in ("master", "exp_avg", "exp_avg_sq")
     }
