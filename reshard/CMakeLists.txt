@@ -1,6 +1,7 @@
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(CJSON REQUIRED IMPORTED_TARGET libcjson)
+pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
 find_library(DEFLATE_LIBRARY deflate REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
@@ -14,4 +15,4 @@ add_custom_command(
 
 add_library(reshard STATIC ${sources} ${embedded})
 target_link_libraries(reshard PUBLIC $<TARGET_NAME_IF_EXISTS:kernels> PkgConfig::CJSON OpenSSL::Crypto ZLIB::ZLIB
-                                     ${DEFLATE_LIBRARY} Threads::Threads m)
+                                     ${DEFLATE_LIBRARY} PkgConfig::YAML Threads::Threads m)

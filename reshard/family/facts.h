@@ -17,10 +17,11 @@ typedef struct {
 /* A file beside the shards, or beside their folder, that an expression names. */
 typedef struct {
     bool exists;
-    Source *source;      /* NULL unless it was opened */
-    struct stat access;  /* its owner, mode and times, if it was opened */
-    Object *content;     /* parsed, if it is a kind that can be */
-    const char *problem; /* why it could not be read; told only if its content is asked for */
+    Source *source;                /* NULL unless it was opened */
+    struct stat access;            /* its owner, mode and times, if it was opened */
+    Object *content;               /* parsed, if it is a kind that can be */
+    const struct YamlFolder *yaml; /* if it is a folder of YAML files */
+    const char *problem;           /* why it could not be read; told only if its content is asked for */
 } Neighbour;
 
 /* What the functions of expressions look at. */

@@ -2,13 +2,11 @@
 
 #include "reshard/family/pattern.h"
 #include "reshard/layout/megatron.h"
+#include "reshard/layout/pipeline.h"
 
 /* A layout comes before any that would take some of its files for a whole checkpoint. */
 static const Layout *const layouts[] = {
-    &zero3_layout,
-    &ranks_layout,
-    &megatron_layout,
-    &hf_layout,
+    &inference_layout, &pipeline_layout, &zero3_layout, &ranks_layout, &megatron_layout, &hf_layout,
 };
 
 /* Passed through, such a file would sit among the view's shards at the source's size. */

@@ -6,6 +6,9 @@
 /* One file a tensor-parallel rank, named by the family's patterns or listed by a descriptor. */
 extern const Layout ranks_layout;
 
+/* What a descriptor of DeepSpeed's inference engine lists. */
+extern const Layout inference_layout;
+
 /* DeepSpeed's ZeRO 3, whose model files hold no weights. */
 extern const Layout zero3_layout;
 

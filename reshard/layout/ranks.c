@@ -186,7 +186,8 @@ static void place_ranks(Plan *plan)
     companions_place(plan, ranks->companions);
     const Descriptor *descriptor = checkpoint->descriptor;
     if (descriptor)
-        plan_add_json(plan, descriptor->file, descriptor_rewrite(arena, descriptor, &located, plan->sizes.mp),
+        plan_add_json(plan, descriptor->file,
+                      descriptor_rewrite(arena, descriptor, &located, NULL, plan->sizes.mp),
                       descriptor->file);
 }
 

@@ -32,6 +32,14 @@ typedef struct {
     int stage; /* its ZeRO files are those of mp_rank stage * mp + rank */
 } OptimizerSource;
 
+typedef struct {
+    int64_t size;
+    bool in_elements; /* flat groups tell only those; else it counts parameters */
+} OptimizerSize;
+
+/* How much a pickled optimizer trains, for finding out which layers are its stage's. Not for ZeRO. */
+OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file);
+
 typedef struct StageState StageState;
 
 /* Claims the folder's ZeRO files, and sets the checkpoint's `optimizer` and, under ZeRO, its `dp`. Refuses

@@ -22,6 +22,19 @@ Map holdings_by_name(Arena *arena, const Holdings *holdings)
     return by_name;
 }
 
+OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file)
+{
+    Saved saved = saved_parse(arena, optimizer, file, false);
+    if (saved.wrapper->packing == PACK_NONE)
+        return (OptimizerSize){(int64_t)saved.units.count, false};
+    int64_t elements = 0;
+    FOR_EACH(unit, saved.units)
+        if (__builtin_add_overflow(elements, shape_elements(&object_as_tensor(unit->master)->shape),
+                                   &elements))
+            refuse("%s has more master weights than can be counted", file);
+    return (OptimizerSize){elements, true};
+}
+
 /* ---- Across stages ---- */
 
 static bool same_options(const Object *a, const Object *b)

@@ -3,6 +3,7 @@
 #include "reshard/family/pattern.h"
 #include "reshard/model/extras.h"
 #include "reshard/model/quantized.h"
+#include "reshard/scan/yaml_folder.h"
 
 Checkpoint *checkpoint_add(Folder *folder, const Layout *layout, void *state)
 {
@@ -108,7 +109,8 @@ static bool is_detected(Checkpoint *checkpoint, const Family *family)
 {
     Folder *folder = checkpoint->folder;
     FOR_EACH(path, family->neighbours)
-        folder_neighbour(folder, *path);
+        if (!is_yaml_folder(*path))
+            folder_neighbour(folder, *path);
     if (family == folder->site->catalog->chosen)
         return true;
     Facts facts = checkpoint_facts(folder->arena, checkpoint, family, &checkpoint->sizes);
@@ -145,6 +147,10 @@ void checkpoint_identify(Checkpoint *checkpoint)
     Folder *folder = checkpoint->folder;
     collect_evidence(checkpoint);
     const Family *family = checkpoint->family = detect_family(checkpoint);
+    /* Only now, as any project may have a folder of that name for its own ends. */
+    FOR_EACH(path, family->neighbours)
+        if (is_yaml_folder(*path))
+            yaml_folder_read(folder, *path);
     checkpoint->facts = checkpoint_facts(folder->arena, checkpoint, family, &checkpoint->sizes);
     FOR_EACH(set, checkpoint->sets)
         checkpoint_check_same(checkpoint, *set, *set);

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "reshard/family/pattern.h"
 #include "reshard/format/json.h"
@@ -11,31 +12,32 @@ enum { MAX_DESCRIPTOR_SIZE = 512 << 10 };
 
 typedef struct {
     Arena *arena;
-    const Folder *folder;
     const char *file;
+    const char *text;
+    size_t size;
     Object *json;
 } Probe;
 
-static void read_candidate(void *argument)
+static void parse_candidate(void *argument)
 {
     Probe *probe = argument;
-    Arena *arena = probe->arena;
-    Resolved resolved;
-    if (!site_resolve(arena, probe->folder->site, probe->folder->path, probe->file, &resolved) ||
-        resolved.stat.st_size > MAX_DESCRIPTOR_SIZE)
-        return;
-    const Recipe *file = recipe_source(arena, source_open(arena, resolved.path, probe->file));
-    const char *text = recipe_load(arena, file);
-    if (strstr(text, "\"checkpoints\""))
-        probe->json = json_read(arena, text, recipe_size(file), probe->file, NULL);
+    probe->json = json_read(probe->arena, probe->text, probe->size, probe->file, NULL);
 }
 
-/* The file's content if it looks like a descriptor. One that cannot be read is just another file. */
+/* The file's content if it looks like a descriptor. One that is not JSON, or not ours to read, is just
+ * another file; a failing disk is refused. */
 static const Object *probe_file(Arena *arena, const Folder *folder, const char *file)
 {
-    Probe probe = {arena, folder, file, NULL};
+    Resolved resolved;
+    if (!pattern_match("*.json", file, NULL) ||
+        !site_resolve(arena, folder->site, folder->path, file, &resolved) ||
+        !S_ISREG(resolved.stat.st_mode) || resolved.stat.st_size > MAX_DESCRIPTOR_SIZE ||
+        (access(resolved.path, R_OK) && errno == EACCES))
+        return NULL;
+    const Recipe *bytes = recipe_source(arena, source_open(arena, resolved.path, file));
+    Probe probe = {arena, file, recipe_load(arena, bytes), recipe_size(bytes), NULL};
     Error error;
-    if (pattern_match("*.json", file, NULL) && !attempt(read_candidate, &probe, &error) &&
+    if (strstr(probe.text, "\"checkpoints\"") && !attempt(parse_candidate, &probe, &error) &&
         error.code == ENOMEM)
         refuse_with(&error);
     return object_text(object_get(probe.json, "type")) && object_get(probe.json, "checkpoints") ? probe.json
@@ -68,7 +70,8 @@ static const char *locate(Arena *arena, const Site *site, const char *home, cons
 
 static const char *first_listed(const Object *json)
 {
-    return object_text(object_at(object_get(json, "checkpoints"), 0));
+    const Object *list = object_get(json, "checkpoints");
+    return object_text(object_at(object_is_mapping(list) ? object_get(list, "tp") : list, 0));
 }
 
 /* The folder of the first shard that a descriptor in `home` lists, or "". */
@@ -77,49 +80,90 @@ static const char *shards_folder(Arena *arena, const Site *site, const char *hom
     return first_listed(json) ? path_parent(arena, locate(arena, site, home, json, first_listed(json))) : "";
 }
 
-static void check_fields(Arena *arena, const Object *json, const char *name)
+static bool is_inference_type(const Object *json, const char *name)
 {
     const char *type = object_text(object_get(json, "type"));
-    const Object *list = object_get(json, "checkpoints");
-    if (!type || !list)
+    if (!type || !object_get(json, "checkpoints"))
         refuse("%s is not a DeepSpeed descriptor, which has \"type\" and \"checkpoints\"; give the folder of "
-               "the "
-               "shards instead",
+               "the shards instead",
                name);
-    if (strcasecmp(type, "Megatron") != 0)
-        refuse("%s describes a checkpoint of type \"%s\", but only \"Megatron\" is known", name, type);
-    if (!object_is_sequence(list) || !list->items.count || list->items.count > MAX_RANKS)
-        refuse("%s: \"checkpoints\" must list the shards, one path a rank", name);
+    bool is_inference = !strcasecmp(type, "bloom") || !strcasecmp(type, "ds_model");
+    if (!is_inference && strcasecmp(type, "Megatron") != 0)
+        refuse("%s describes a checkpoint of type \"%s\", but only \"Megatron\", \"bloom\" and \"ds_model\" "
+               "are known",
+               name, type);
+    return is_inference;
+}
 
-    const Object *size =
-        object_get(json, "mp_size") ? object_get(json, "mp_size") : object_get(json, "tp_size");
-    int64_t ranks;
-    if (size && (!object_integer(size, &ranks) || ranks != (int64_t)list->items.count))
-        refuse("%s lists %zu shards, but its mp_size is %s; list every rank, or mend the size", name,
-               list->items.count, value_text(arena, size));
+typedef struct {
+    const Folder *folder;
+    const char *home;
+    Descriptor *descriptor;
+    Map listed;
+} Lister;
+
+static Strings read_paths(Lister *lister, const Object *list)
+{
+    const Folder *folder = lister->folder;
+    Descriptor *descriptor = lister->descriptor;
+    if (!object_is_sequence(list) || !list->items.count || list->items.count > MAX_RANKS)
+        refuse("%s: \"checkpoints\" must list the shards, one path a rank", descriptor->file);
+    Strings paths = {0};
+    FOR_EACH(item, list->items) {
+        if (!object_text(*item))
+            refuse("%s: \"checkpoints\" must list the shards, one path a rank", descriptor->file);
+        const char *path =
+            locate(folder->arena, folder->site, lister->home, descriptor->json, object_text(*item));
+        if (map_get(&lister->listed, path))
+            refuse("%s lists %s twice; each rank has its own shard", descriptor->file, object_text(*item));
+        map_set(folder->arena, &lister->listed, path, descriptor);
+        PUSH(folder->arena, paths, path_within(folder->path, path) ? path_within(folder->path, path) : path);
+    }
+    return paths;
+}
+
+static void read_lists(Lister *lister)
+{
+    Descriptor *descriptor = lister->descriptor;
+    const Object *list = object_get(descriptor->json, "checkpoints");
+    const char *kind = object_text(object_get(descriptor->json, "parallelization"));
+    if (descriptor->is_inference && object_is_mapping(list)) {
+        descriptor->shards = read_paths(lister, object_get(list, "tp"));
+        if (object_at(object_get(list, "non_tp"), 0))
+            descriptor->whole = read_paths(lister, object_get(list, "non_tp"));
+    } else if (descriptor->is_inference && (!kind || !strcmp(kind, "pp"))) {
+        descriptor->whole = read_paths(lister, list);
+    } else {
+        descriptor->shards = read_paths(lister, list);
+    }
+}
+
+static int count_ranks(Arena *arena, const Descriptor *descriptor)
+{
+    int64_t files = (int64_t)descriptor->shards.count;
+    const char *key = object_get(descriptor->json, "mp_size") ? "mp_size" : "tp_size";
+    const Object *size = object_get(descriptor->json, key);
+    int64_t ranks = files;
+    if (!files)
+        return 1;
+    if ((size && !object_integer(size, &ranks)) || ranks <= 0 ||
+        (descriptor->is_inference ? files % ranks : files != ranks))
+        refuse("%s lists %zu shards, but its %s is %s; list every rank, or mend the size", descriptor->file,
+               descriptor->shards.count, key, value_text(arena, size));
+    return (int)ranks;
 }
 
 static const Descriptor *read_descriptor(Folder *folder, const char *home, const char *file)
 {
-    Arena *arena = folder->arena;
     const Neighbour *neighbour = folder_neighbour(folder, file);
     if (neighbour->problem)
         refuse("%s", neighbour->problem);
-    check_fields(arena, neighbour->content, file);
-
-    Descriptor *descriptor = NEW(arena, Descriptor);
-    *descriptor = (Descriptor){.file = file, .json = neighbour->content};
-    Map listed = {0};
-    FOR_EACH(item, object_get(descriptor->json, "checkpoints")->items) {
-        if (!object_text(*item))
-            refuse("%s: \"checkpoints\" must list the shards, one path a rank", file);
-        const char *path = locate(arena, folder->site, home, descriptor->json, object_text(*item));
-        if (map_get(&listed, path))
-            refuse("%s lists %s twice; each rank has its own shard", file, object_text(*item));
-        map_set(arena, &listed, path, descriptor);
-        PUSH(arena, descriptor->shards,
-             path_within(folder->path, path) ? path_within(folder->path, path) : path);
-    }
+    Descriptor *descriptor = NEW(folder->arena, Descriptor);
+    *descriptor = (Descriptor){.file = file,
+                               .json = neighbour->content,
+                               .is_inference = is_inference_type(neighbour->content, file)};
+    read_lists(&(Lister){.folder = folder, .home = home, .descriptor = descriptor});
+    descriptor->ranks = count_ranks(folder->arena, descriptor);
     return descriptor;
 }
 
@@ -165,17 +209,34 @@ const char *descriptor_subfolder(Arena *arena, const Folder *folder, const char 
     return below && folder_name(folder, below) ? below : NULL;
 }
 
-Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Strings *shards, int mp)
+static Object *list_paths(Arena *arena, const Strings *paths, bool bare)
+{
+    Object *list = object_container(arena, OBJECT_LIST);
+    FOR_EACH(path, *paths)
+        object_append(arena, list, object_string(arena, bare ? path_base(*path) : *path));
+    return list;
+}
+
+Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Strings *shards,
+                           const Strings *whole, int mp)
 {
     Object *json = object_clone(arena, descriptor->json, NULL);
-    Object *list = object_container(arena, OBJECT_LIST);
-    FOR_EACH(path, *shards)
-        object_append(arena, list, object_string(arena, *path));
-    object_set(arena, json, "checkpoints", list);
-    if (object_get(json, "base_dir"))
-        object_set(arena, json, "base_dir", object_string(arena, path_parent(arena, shards->items[0])));
+    Object *lists = object_get(json, "checkpoints");
+    const Strings *listed = shards->count ? shards : whole;
+    bool has_base = object_get(json, "base_dir");
+    if (has_base)
+        object_set(arena, json, "base_dir", object_string(arena, path_parent(arena, listed->items[0])));
+    /* Only the loader of this form heeds `base_dir` everywhere. */
+    if (object_is_mapping(lists)) {
+        object_set(arena, lists, "tp", list_paths(arena, shards, has_base));
+        if (whole->count)
+            object_set(arena, lists, "non_tp", list_paths(arena, whole, has_base));
+    } else {
+        object_set(arena, json, "checkpoints", list_paths(arena, listed, false));
+    }
+
     const char *sizes[] = {"mp_size", "tp_size"};
-    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+    for (size_t i = 0; shards->count && i < COUNT_OF(sizes); i++)
         if (object_get(json, sizes[i]))
             object_set(arena, json, sizes[i], object_int(arena, mp));
     return json;

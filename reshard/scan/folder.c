@@ -257,6 +257,9 @@ bool folder_is_current(const Folder *folder)
     FOR_EACH(source, folder->sources)
         if (!source_is_current(*source))
             return false;
+    FOR_EACH(listing, folder->listings)
+        if (!listing_is_current(*listing))
+            return false;
     return (folder->site->descriptor || listing_is_current(folder)) && absences_are_current(folder);
 }
 

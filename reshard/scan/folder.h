@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct Checkpoint Checkpoint;
 
-typedef struct {
+typedef struct Folder {
     Arena *arena;
     const Site *site;
     const char *path;     /* absolute, with no links */
@@ -38,6 +38,7 @@ typedef struct {
     uint64_t listing;
     VECTOR(Source *) sources;
     Strings absent;
+    VECTOR(const struct Folder *) listings; /* of other folders that it read */
 } Folder;
 
 /* Lists the folder, and no more. */

@@ -59,8 +59,12 @@ void plan_rewrites(Plan *plan)
             refuse("%s", file->problem);
         if (!file || !file->content)
             continue;
-        Object *json = object_clone(plan->arena, file->content, NULL);
         Settings settings = evaluate(plan, &config->assignments);
+        if (file->yaml) {
+            plan_rewrite_yaml(plan, file, &settings);
+            continue;
+        }
+        Object *json = object_clone(plan->arena, file->content, NULL);
         if (settings_apply(plan->arena, &settings, json))
             plan_add_json(plan, config->file, json, config->file);
     }

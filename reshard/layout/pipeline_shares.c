@@ -1,0 +1,240 @@
+/* Which layers each stage of the source held. ZeRO names them; any other optimizer only has a size. */
+#include <errno.h>
+
+#include "reshard/family/pattern.h"
+#include "reshard/layout/pipeline.h"
+
+static const char TIED_PREFIX[] = "tied_modules.";
+
+const Layer *pipeline_first_layer(const Pipeline *pipeline)
+{
+    FOR_EACH(layer, pipeline->layers)
+        if (layer->set->params.count)
+            return layer;
+    return NULL;
+}
+
+Holdings pipeline_holdings(Arena *arena, const Pipeline *pipeline, const Layer *tied, const Share *share)
+{
+    Holdings holdings = {0};
+    if (share->has_tied)
+        FOR_EACH(param, tied->set->params)
+            PUSH(arena, holdings,
+                 (Holding){*param, arena_printf(arena, "%s%s.%s", TIED_PREFIX, pipeline->tied_key,
+                                                name_in_layer(*param))});
+    for (size_t i = share->begin; i < share->end; i++) {
+        const Layer *layer = &pipeline->layers.items[i];
+        if (layer != tied && !layer->is_tied)
+            FOR_EACH(param, layer->set->params)
+                PUSH(arena, holdings, (Holding){*param, (*param)->name});
+    }
+    return holdings;
+}
+
+typedef struct {
+    Arena *arena;
+    Checkpoint *checkpoint;
+    Pipeline *pipeline;
+    int pp;
+    Share *shares;
+} Search;
+
+static const Object *stage_root(const Search *search, int stage)
+{
+    return search->pipeline->stages[stage]->shards[0].document.root;
+}
+
+static void tie_layer(Pipeline *pipeline, size_t index)
+{
+    pipeline->layers.items[index].is_tied = true;
+    if (!pipeline->tied)
+        pipeline->tied = &pipeline->layers.items[index];
+}
+
+/* ---- By the names in `param_shapes` ---- */
+
+static Strings stage_names(const Search *search, int stage)
+{
+    Strings names = {0};
+    const Object *groups = object_get(stage_root(search, stage), "param_shapes");
+    if (object_is_sequence(groups))
+        FOR_EACH(group, groups->items)
+            if (object_is_mapping(*group))
+                FOR_EACH(member, (*group)->members)
+                    PUSH(search->arena, names, value_text(search->arena, member->key));
+    return names;
+}
+
+/* The name within the tied module, or NULL if this one is not in it. */
+static const char *tied_member(Search *search, const char *name)
+{
+    Pipeline *pipeline = search->pipeline;
+    if (strncmp(name, TIED_PREFIX, strlen(TIED_PREFIX)) != 0)
+        return NULL;
+    name += strlen(TIED_PREFIX);
+    const char *key = arena_copy(search->arena, name, strcspn(name, "."));
+    if (pipeline->tells_tied && strcmp(key, pipeline->tied_key) != 0)
+        refuse("%s has more than one tied module, `%s` and `%s`, and nothing tells where each is used",
+               search->checkpoint->folder->label, pipeline->tied_key, key);
+    pipeline->tied_key = key;
+    pipeline->tells_tied = true;
+    return name + strlen(key) + (name[strlen(key)] == '.');
+}
+
+/* The tied module is saved under a position, but named by its key. */
+static void find_tied_layers(Search *search, const bool *is_named, const char *member)
+{
+    Pipeline *pipeline = search->pipeline;
+    for (size_t i = 0; i < pipeline->layers.count; i++) {
+        const char *name = arena_printf(search->arena, "%d.%s", pipeline->layers.items[i].position, member);
+        if (!is_named[i] && map_get(&search->checkpoint->model.by_name, name))
+            tie_layer(pipeline, i);
+    }
+    if (!pipeline->tied)
+        refuse_code(ENOENT, "no layer file in %s holds %s of the tied module `%s`; restore the missing one",
+                    search->checkpoint->folder->label, member, pipeline->tied_key);
+}
+
+static void share_by_names(Search *search)
+{
+    Pipeline *pipeline = search->pipeline;
+    bool *is_named = NEW_ARRAY(search->arena, bool, pipeline->layers.count);
+    Map layer_of = {0};
+    FOR_EACH(layer, pipeline->layers)
+        FOR_EACH(param, layer->set->params)
+            map_set(search->arena, &layer_of, (*param)->name, layer);
+
+    const char *member = NULL;
+    for (int stage = 0; stage < search->pp; stage++) {
+        Share *share = &search->shares[stage];
+        share->begin = share->end = stage ? share[-1].end : 0;
+        Strings names = stage_names(search, stage);
+        FOR_EACH(name, names) {
+            const char *in_tied = tied_member(search, *name);
+            if (in_tied) {
+                member = in_tied;
+                share->has_tied = true;
+                continue;
+            }
+            const Layer *layer = map_get(&layer_of, *name);
+            if (!layer)
+                refuse_code(ENOENT, "%s trained %s, which no layer file holds; restore the missing one",
+                            pipeline->stages[stage]->names[0], *name);
+            size_t index = (size_t)(layer - pipeline->layers.items);
+            if (index < share->begin)
+                refuse("%s trained %s, which an earlier stage holds", pipeline->stages[stage]->names[0],
+                       *name);
+            is_named[index] = true;
+            share->end = index < share->end ? share->end : index + 1;
+        }
+    }
+    search->shares[search->pp - 1].end = pipeline->layers.count;
+    pipeline->tells_tied = true;
+    if (member)
+        find_tied_layers(search, is_named, member);
+}
+
+/* ---- By the size of each stage's optimizer ---- */
+
+/* Buffers are listed under the name that their stage knows them by, which for a tied module is not ours. */
+static Map buffer_names(const Search *search, const Layer *first)
+{
+    Map buffers = {0};
+    for (int stage = 0; stage < search->pp; stage++) {
+        const Object *list = object_get(stage_root(search, stage), "buffer_names");
+        for (size_t i = 0; object_is_sequence(list) && i < list->items.count; i++) {
+            const char *name = value_text(search->arena, list->items.items[i]);
+            const char *dot = strncmp(name, TIED_PREFIX, strlen(TIED_PREFIX))
+                                  ? NULL
+                                  : strchr(name + strlen(TIED_PREFIX), '.');
+            if (dot) {
+                const char *key = name + strlen(TIED_PREFIX);
+                search->pipeline->tied_key = arena_copy(search->arena, key, (size_t)(dot - key));
+                name = arena_printf(search->arena, "%d%s", first->position, dot);
+            }
+            map_set(search->arena, &buffers, name, list->items.items[i]);
+        }
+    }
+    return buffers;
+}
+
+static int64_t layer_size(const Search *search, const Layer *layer, const Map *buffers, bool in_elements)
+{
+    int64_t size = 0;
+    FOR_EACH(entry, layer->set->params) {
+        const Param *param = *entry;
+        if (param->pieces && param->pieces[0]->dtype->floating && !param->tied &&
+            !map_get(buffers, param->name) &&
+            !pattern_match_any(&search->checkpoint->family->untrained, param->name, NULL))
+            size += in_elements ? shape_elements(&param->pieces[0]->shape) : 1;
+    }
+    return size;
+}
+
+/* Each stage takes layers until its optimizer is full. What the last has left over is the tied module. */
+static void share_by_sizes(Search *search)
+{
+    Pipeline *pipeline = search->pipeline;
+    const Layer *first = pipeline_first_layer(pipeline);
+    if (!first)
+        refuse("the layer files of %s hold no tensors", search->checkpoint->folder->label);
+    Map buffers = buffer_names(search, first);
+    size_t next = 0;
+    for (int stage = 0; stage < search->pp; stage++) {
+        const char *file = pipeline->stages[stage]->names[0];
+        OptimizerSize left =
+            optimizer_size(search->arena, object_get(stage_root(search, stage), "optimizer"), file);
+        bool is_last = stage == search->pp - 1;
+        search->shares[stage].begin = next;
+        for (; next < pipeline->layers.count && (left.size > 0 || is_last); next++)
+            left.size -= layer_size(search, &pipeline->layers.items[next], &buffers, left.in_elements);
+        search->shares[stage].end = next;
+
+        if (is_last && left.size && left.size == layer_size(search, first, &buffers, left.in_elements)) {
+            tie_layer(pipeline, (size_t)(first - pipeline->layers.items));
+            search->shares[0].has_tied = search->shares[stage].has_tied = true;
+        } else if (left.size) {
+            refuse(
+                "the optimizer in %s fits no run of layers; restore any layer file that is missing, or list "
+                "frozen tensors under \"untrained\" in rules=FILE",
+                file);
+        }
+    }
+    pipeline->tells_tied = true;
+}
+
+/* ---- Either way ---- */
+
+static void search_shares(void *argument)
+{
+    Search *search = argument;
+    const Object *root = stage_root(search, 0);
+    if (!object_is_none(object_get(root, "param_shapes")))
+        share_by_names(search);
+    else if (search->pp == 1)
+        search->shares[0].end = search->pipeline->layers.count;
+    else if (!object_is_none(object_get(root, "optimizer")))
+        share_by_sizes(search);
+    else
+        return;
+    search->pipeline->shares = search->shares;
+}
+
+void pipeline_find_shares(Checkpoint *checkpoint, Pipeline *pipeline)
+{
+    Arena *arena = checkpoint->folder->arena;
+    int pp = checkpoint->sizes.pp;
+    Search search = {arena, checkpoint, pipeline, pp, NEW_ARRAY(arena, Share, (size_t)pp)};
+    Error error;
+    pipeline->tied_key = "embed";
+    if (attempt(search_shares, &search, &error))
+        return;
+    if (error.code == ENOMEM)
+        refuse_with(&error);
+    /* A layer that is known to be missing is missing from the weights too. */
+    if (error.code == ENOENT)
+        refuse("%s", error.message);
+    if (checkpoint->folder->with_optimizer)
+        refuse("%s; or leave the optimizer's state out with optimizer=drop", error.message);
+    pipeline->tells_tied = false;
+}

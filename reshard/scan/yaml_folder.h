@@ -1,0 +1,25 @@
+/* A folder of YAML files that make one configuration together, as GPT-NeoX saves beside its shards. A rules
+ * file names one with a final slash, and its keys with underscores, however the files spell them.
+ */
+#pragma once
+
+#include "reshard/format/yaml.h"
+#include "reshard/scan/folder.h"
+
+typedef struct {
+    const char *path; /* relative to the checkpoint's folder */
+    const Recipe *bytes;
+    Yaml yaml; /* empty unless the file is YAML or JSON */
+} YamlFile;
+
+typedef struct YamlFolder {
+    VECTOR(YamlFile) files;
+} YamlFolder;
+
+static inline bool is_yaml_folder(const char *path)
+{
+    return *path && path[strlen(path) - 1] == '/';
+}
+
+/* Enters the folder among the neighbours, with the settings of all its files as the content. */
+void yaml_folder_read(Folder *folder, const char *path);
