@@ -85,6 +85,11 @@ void engine_close(Engine *engine)
     free(engine);
 }
 
+void engine_tidy(Engine *engine)
+{
+    memo_tidy(engine->memo);
+}
+
 const char *engine_root(const Engine *engine)
 {
     return engine->site.root;

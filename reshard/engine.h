@@ -16,6 +16,10 @@ typedef struct Engine Engine;
 Engine *engine_open(const char *source, const Options *options, Error *error);
 void engine_close(Engine *engine);
 
+/* Closes source files that nobody has used for a while, so that deleting them frees their space. A daemon
+ * calls it every few seconds. */
+void engine_tidy(Engine *engine);
+
 /* The absolute folder that views mirror. */
 const char *engine_root(const Engine *engine);
 

@@ -6,6 +6,9 @@
 /* Views that need more separate runs of rows than this do not come from training. */
 enum { MAX_BLOCKS = 1 << 18 };
 
+/* With strides of zero a tiny file can promise petabytes, and reading its CRC would never end. */
+enum { MAX_BROADCAST_BYTES = 1 << 30 };
+
 typedef struct {
     Logical logical;
     const Recipe *bytes;
@@ -87,6 +90,11 @@ static const Recipe *select_stored(Arena *arena, const Logical *self, const Box 
 
 const Logical *logical_stored(Arena *arena, const Tensor *tensor)
 {
+    uint64_t bytes = (uint64_t)shape_elements(&tensor->shape) * tensor->dtype->size;
+    if (bytes > recipe_size(tensor->storage->data) + MAX_BROADCAST_BYTES)
+        refuse("a tensor of shape %s repeats its few stored values past the limit of 1 GiB; save it after "
+               ".contiguous()",
+               shape_text(arena, &tensor->shape));
     Stored *stored = NEW(arena, Stored);
     *stored =
         (Stored){{select_stored, tensor->dtype, tensor->shape}, tensor->storage->data, {0}, tensor->offset};

@@ -11,8 +11,8 @@ enum {
     BUCKETS = 4096,
     IDLE_BYTES = 32 << 20,
     IDLE_ITEMS = 2048,
-    IDLE_FLOOR = 4,    /* these are kept whatever their size */
-    IDLE_SECONDS = 600 /* an idle scan may be all that keeps deleted shards on the disk */
+    IDLE_FLOOR = 4,   /* these are kept whatever their size */
+    IDLE_SECONDS = 60 /* an idle scan may be all that keeps deleted shards on the disk */
 };
 
 struct Item {
@@ -238,13 +238,18 @@ Item *item_parent(const Item *item)
     return item->parent;
 }
 
+void memo_tidy(Memo *memo)
+{
+    struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
+    pthread_mutex_lock(&memo->lock);
+    unlock_and_free(memo, &doomed);
+}
+
 static void close_memo(void *argument)
 {
     Memo *memo = argument;
-    struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
-    pthread_mutex_lock(&memo->lock);
     memo->closing = true;
-    unlock_and_free(memo, &doomed);
+    memo_tidy(memo);
 }
 
 Memo *memo_new(Arena *arena)

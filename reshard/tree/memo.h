@@ -16,6 +16,9 @@ Memo *memo_new(Arena *arena); /* goes with the arena; no item may be held by the
 Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
                void *(*make)(Arena *arena, void *context), void *context);
 
+/* Drops what has been idle for long. Releasing an item does so too. */
+void memo_tidy(Memo *memo);
+
 void *item_value(const Item *item);
 Item *item_parent(const Item *item);
 void item_retain(Item *item);

@@ -32,6 +32,8 @@ static const char *read_tracker(Arena *arena, const Folder *folder, const char *
         text++;
     for (char *end = text + strlen(text); end > text && (isspace((unsigned char)end[-1]) || end[-1] == '/');)
         *--end = '\0';
+    if (!strncmp(text, "./", 2))
+        text += 2;
     if (!*text)
         refuse("%s is empty; write the name of the newest tag in it, or give the tag's folder as the source",
                path);
