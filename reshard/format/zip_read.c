@@ -141,6 +141,8 @@ Zip zip_open(Arena *arena, const Recipe *file, const char *name)
         if (zip_find(&zip, entry->name))
             refuse_damaged(name, "it has two records named %s", entry->name);
         map_set(arena, &zip.by_name, entry->name, entry);
+        if (fits(entry->offset, ZIP_LOCAL_SIZE, directory.offset))
+            recipe_expect(file, entry->offset, ZIP_LOCAL_SIZE);
     }
     return zip;
 }

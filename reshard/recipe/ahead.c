@@ -91,7 +91,7 @@ static void work_ahead(Reading *reading, Range range)
     range_prefetch(reading, range);
 }
 
-void ahead_notice(Ahead *ahead, Reading *reading, Range range)
+Range ahead_notice(Ahead *ahead, Reading *reading, Range range)
 {
     pthread_mutex_lock(&ahead->lock);
     Stream *stream = find_stream(ahead, range);
@@ -106,5 +106,7 @@ void ahead_notice(Ahead *ahead, Reading *reading, Range range)
 
     if (ahead->worker && alone && work.size >= STEP && reading->what->retain)
         worker_add(ahead->worker, reading->what, work_ahead, work);
-    range_prefetch(reading, fetch);
+    uint64_t end = range.offset + range.size;
+    range_prefetch(reading, range_take(&fetch, end - MIN(fetch.offset, end)));
+    return fetch;
 }

@@ -9,5 +9,6 @@ typedef struct Ahead Ahead;
 Ahead *ahead_open(Runtime *runtime, Error *error);
 void ahead_close(Ahead *ahead); /* accepts NULL */
 
-/* Call it before reading this range of a file. */
-void ahead_notice(Ahead *ahead, Reading *reading, Range range);
+/* Call it before reading this range of a file. Returns what to prefetch beyond it, which is best left until
+ * the reader has its bytes. */
+Range ahead_notice(Ahead *ahead, Reading *reading, Range range);

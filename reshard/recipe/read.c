@@ -6,12 +6,10 @@
 #include "reshard/recipe/crc.h"
 #include "reshard/recipe/runtime.h"
 
-static bool begin(Reading *reading, Range range)
+static bool require_inside(Range range, Error *error)
 {
-    if (range.offset > range.of->size || range.size > range.of->size - range.offset)
-        return error_set(reading->error, EINVAL, "a read lies outside its file");
-    ahead_notice(reading->runtime->ahead, reading, range);
-    return true;
+    return (range.offset <= range.of->size && range.size <= range.of->size - range.offset) ||
+           error_set(error, EINVAL, "a read lies outside its file");
 }
 
 static bool deliver(Reading *reading, const Output *out, Sink sink, void *context)
@@ -33,9 +31,13 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     SCRATCH_SCOPE;
     Range range = {what->recipe, offset, size};
     Reading reading = {.runtime = runtime, .what = what, .error = error, .uses_cache = true};
+    if (!require_inside(range, error))
+        return false;
+    Range next = ahead_notice(runtime->ahead, &reading, range);
     Output out;
-    bool ok = begin(&reading, range) && output_open(&out, size, error) && range_read(&reading, range, &out) &&
+    bool ok = output_open(&out, size, error) && range_read(&reading, range, &out) &&
               deliver(&reading, &out, sink, context);
+    range_prefetch(&reading, next);
     return reading_end(&reading, ok);
 }
 
@@ -44,7 +46,17 @@ bool recipe_copy(Runtime *runtime, const Readable *what, uint64_t offset, size_t
 {
     Range range = {what->recipe, offset, size};
     Reading reading = {.runtime = runtime, .what = what, .error = error, .uses_cache = true};
-    return reading_end(&reading, begin(&reading, range) && range_copy(&reading, range, out));
+    if (!require_inside(range, error))
+        return false;
+    range_prefetch(&reading, ahead_notice(runtime->ahead, &reading, range));
+    return reading_end(&reading, range_copy(&reading, range, out));
+}
+
+void recipe_expect(const Recipe *recipe, uint64_t offset, size_t size)
+{
+    require_range(recipe, offset, size);
+    Error error;
+    range_prefetch(&(Reading){.runtime = runtime_plain(), .error = &error}, (Range){recipe, offset, size});
 }
 
 void recipe_fetch(const Recipe *recipe, uint64_t offset, size_t size, void *out)

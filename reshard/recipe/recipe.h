@@ -95,6 +95,9 @@ const Recipe *recipe_cached(Arena *arena, const Recipe *recipe);
 
 /* ---- For parsers; these read data, on the calling thread, and refuse if that fails ---- */
 
+/* Asks storage for a range and does not wait, so that scattered fetches cost one round trip, not one each. */
+void recipe_expect(const Recipe *recipe, uint64_t offset, size_t size);
+
 void recipe_fetch(const Recipe *recipe, uint64_t offset, size_t size, void *out);
 
 /* All of it, followed by a NUL. A record's CRC is checked. */

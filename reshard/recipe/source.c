@@ -99,6 +99,8 @@ Source *source_open(Arena *arena, const char *path, const char *name)
     if (fstat(source->fd, &source->stat) != 0)
         refuse_errno("cannot examine %s", name);
     require_regular(source);
+    /* Parsers ask for what they need. Once Linux guesses too, a busy FUSE source drops small prefetches. */
+    posix_fadvise(source->fd, 0, 0, POSIX_FADV_RANDOM);
 
     if (source->stat.st_size > 0) {
         source->mapping = mapping_open(source->fd, (size_t)source->stat.st_size);
