@@ -9,7 +9,7 @@
 enum {
     STREAMS = 128,
     SLACK = 64 << 10, /* a reader who skips or repeats this little is still sequential */
-    FURTHEST_FETCH = 16 << 20,
+    FURTHEST_FETCH = 64 << 20,
     FURTHEST_WORK = 4 << 20,
     FEW_READERS = 4, /* with more the cores are busy, and early results are overwritten before their use */
     JOBS = 4,

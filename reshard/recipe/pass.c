@@ -12,7 +12,7 @@
 enum {
     TASK = 2 << 20,
     BLOCK = 128 << 10,
-    TASKS_AHEAD = 8, /* how far prefetching runs ahead */
+    TASKS_AHEAD = 16, /* how far prefetching runs ahead of the tasks that are running */
 };
 
 /* The share of strided runs that falls on one record is an estimate, so verify what is nearly covered too. */
@@ -218,7 +218,8 @@ static void run_task(void *context, size_t index)
     /* The cache is left out, or the records behind an entry would go unread. */
     Error error;
     Task task = {pass, {.runtime = pass->parent->runtime, .what = pass->parent->what, .error = &error}};
-    for (size_t ahead = index ? TASKS_AHEAD : 0; ahead <= TASKS_AHEAD; ahead++)
+    size_t lead = kernel_thread_count() + TASKS_AHEAD;
+    for (size_t ahead = index ? lead : 0; ahead <= lead; ahead++)
         prefetch_task(&task, index + ahead);
     Segment segment = task_segment(pass, index);
     bool ok = segment.crc ? sum_segment(&task, segment) : audit_range(&task, segment.range, 1);

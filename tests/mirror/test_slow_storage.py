@@ -6,7 +6,7 @@ from support.mirror import Mirror
 from support.models import Gpt, shard_name
 from support.trees import load
 
-MODEL = Gpt(layers=2, hidden=1152, vocab=1152)  # 67 MB, several times what is read ahead
+MODEL = Gpt(layers=2, hidden=1152, vocab=1152)  # 67 MB
 
 
 @pytest.fixture(scope="module")
