@@ -11,6 +11,10 @@ typedef Object *(*Resolver)(void *context, const Object *id);
 /* Parses one pickle and leaves `input` just past it. `resolve` may be NULL. */
 Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context);
 
+/* The same for a caller that soon frees `arena`: it saves a copy, by leaving the parser's garbage there. The
+ * graph may nest to any depth. */
+const Object *pickle_glance(Arena *arena, Cursor *input);
+
 typedef struct {
     Buffer bytes;
     Objects storages; /* in order of first use; each one's key is its position */

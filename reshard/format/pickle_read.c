@@ -306,10 +306,9 @@ static int read_protocol(Cursor *input)
     return protocol;
 }
 
-Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context)
+static Object *run(Arena *arena, Cursor *input, Resolver resolve, void *context)
 {
-    int protocol = read_protocol(input);
-    Machine machine = {.arena = arena_child(arena), .input = input};
+    Machine machine = {.arena = arena, .input = input};
     for (Opcode opcode, previous = OP_PROTO; (opcode = cursor_number(input, 1)) != OP_STOP;
          previous = opcode) {
         Object *object = opcode == OP_BINPERSID && resolve ? resolve(context, machine_pop(&machine))
@@ -321,12 +320,25 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
         else
             perform(&machine, opcode, previous);
     }
+    return machine_pop(&machine);
+}
+
+Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context)
+{
+    int protocol = read_protocol(input);
+    Arena *scratch = arena_child(arena);
     /* Most of what was built only spelled out tensors, and need not last as long as they do. */
-    Object *root = object_detach(arena, machine_pop(&machine));
+    Object *root = object_detach(arena, run(scratch, input, resolve, context));
     if (!root)
         refuse_over_limit(input->name, MAX_NESTING, "levels of nested objects");
-    arena_clear(machine.arena);
+    arena_clear(scratch);
     return (Document){root, protocol};
+}
+
+const Object *pickle_glance(Arena *arena, Cursor *input)
+{
+    read_protocol(input);
+    return run(arena, input, NULL, NULL);
 }
 
 Document pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)

@@ -1,19 +1,25 @@
 #include "reshard/layout/layout.h"
 
 #include "reshard/family/pattern.h"
+#include "reshard/layout/distributed.h"
 #include "reshard/layout/megatron.h"
 #include "reshard/layout/pipeline.h"
 
 /* A layout comes before any that would take some of its files for a whole checkpoint. */
 static const Layout *const layouts[] = {
-    &inference_layout, &pipeline_layout, &zero3_layout, &ranks_layout, &megatron_layout, &hf_layout,
+    &inference_layout, &pipeline_layout,    &zero3_layout, &ranks_layout,
+    &megatron_layout,  &distributed_layout, &hf_layout,
 };
 
 /* Passed through, such a file would sit among the view's shards at the source's size. */
 static const char *const shard_like[] = {
-    "*mp_rank_{rank}*.(pt|pth)",      "mp_rank_{rank}",
-    "mp_rank_{rank}_{stage}",         "mp_rank_{rank}_{stage}_{expert}",
-    "layer_{layer}-*model_states.pt", "consolidated.{rank}.pth",
+    "*mp_rank_{rank}*.(pt|pth)",
+    "mp_rank_{rank}",
+    "mp_rank_{rank}_{stage}",
+    "mp_rank_{rank}_{stage}_{expert}",
+    "layer_{layer}-*model_states.pt",
+    "consolidated.{rank}.pth",
+    "*.distcp",
 };
 
 const Layout *layout_named(const char *name)

@@ -44,9 +44,24 @@ const Logical *logical_zeros(Arena *arena, const DType *dtype, const Shape *shap
 typedef struct {
     Logical logical;
     const Logical *const *parts;
+    const int64_t *ends; /* of each part, along the axis */
     size_t count;
     int64_t axis;
 } Join;
+
+/* The first part that ends beyond `position`. */
+static size_t part_at(const Join *join, int64_t position)
+{
+    size_t low = 0;
+    for (size_t high = join->count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (join->ends[middle] <= position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
 
 static const Recipe *select_join(Arena *arena, const Logical *self, const Box *box)
 {
@@ -58,7 +73,9 @@ static const Recipe *select_join(Arena *arena, const Logical *self, const Box *b
 
     VECTOR(RowPart) runs = {0};
     Box within = *box;
-    for (int64_t i = 0, left = box->shape.size[axis]; left; i++) {
+    size_t i = part_at(join, box->start[axis]);
+    within.start[axis] -= i ? join->ends[i - 1] : 0;
+    for (int64_t left = box->shape.size[axis]; left; i++) {
         int64_t available = join->parts[i]->shape.size[axis] - within.start[axis];
         if (available > 0) {
             within.shape.size[axis] = available < left ? available : left;
@@ -66,7 +83,7 @@ static const Recipe *select_join(Arena *arena, const Logical *self, const Box *b
             const Recipe *bytes = logical_select(arena, join->parts[i], &within);
             PUSH(arena, runs, (RowPart){bytes, 0, recipe_size(bytes) / rows, recipe_size(bytes) / rows});
         }
-        within.start[axis] = available < 0 ? -available : 0;
+        within.start[axis] = 0;
     }
     return runs.count == 1 ? runs.items[0].from : recipe_rows(arena, runs.items, runs.count, rows);
 }
@@ -98,11 +115,16 @@ const Logical *logical_join(Arena *arena, const Logical *const *parts, size_t co
     check_axis(arena, parts[0], axis);
     if (count == 1)
         return parts[0];
+    int64_t *ends = NEW_ARRAY(arena, int64_t, count);
+    ends[0] = parts[0]->shape.size[axis];
     Join *join = NEW(arena, Join);
-    *join = (Join){
-        {select_join, parts[0]->dtype, parts[0]->shape}, copy_alike(arena, parts, count, axis), count, axis};
+    *join = (Join){{select_join, parts[0]->dtype, parts[0]->shape},
+                   copy_alike(arena, parts, count, axis),
+                   ends,
+                   count,
+                   axis};
     for (size_t i = 1; i < count; i++) {
-        join->logical.shape.size[axis] += parts[i]->shape.size[axis];
+        ends[i] = join->logical.shape.size[axis] += parts[i]->shape.size[axis];
         shape_elements(&join->logical.shape);
     }
     return &join->logical;

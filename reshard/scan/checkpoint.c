@@ -100,7 +100,11 @@ static void collect_evidence(Checkpoint *checkpoint)
 
 bool checkpoint_may_be(const Checkpoint *checkpoint, const Family *family)
 {
-    if (!catalog_considers(checkpoint->folder->site->catalog, family, checkpoint->layout->name))
+    FOR_EACH(nominee, checkpoint->nominees)
+        if (*nominee == family)
+            return true;
+    if (checkpoint->nominees.count ||
+        !catalog_considers(checkpoint->folder->site->catalog, family, checkpoint->layout->name))
         return false;
     return !checkpoint->pattern || strings_contain(&family->shards, checkpoint->pattern);
 }
@@ -126,6 +130,10 @@ static const Family *detect_family(Checkpoint *checkpoint)
     FOR_EACH(family, catalog->families)
         if (checkpoint_may_be(checkpoint, *family) && is_detected(checkpoint, *family))
             PUSH(folder->arena, detected, *family);
+    /* Nominees have been picked for a reason, even if the files that would confirm them are not there. */
+    if (!detected.count)
+        FOR_EACH(nominee, checkpoint->nominees)
+            PUSH(folder->arena, detected, *nominee);
     if (!detected.count)
         refuse("%s is of no family that ckptfs can tell; name one with family=, or describe it in rules=FILE",
                checkpoint->sets.count ? checkpoint->sets.items[0]->names[0] : folder->label);

@@ -41,6 +41,7 @@ struct Checkpoint {
     const char *optimizer;         /* the kind of optimizer state it has, for people; NULL for none */
     struct Optimizers *optimizers; /* see optimizer.h */
 
+    VECTOR(const Family *) nominees; /* if the layout has picked the families to consider, of any layout */
     const Family *family;
     Evidence evidence;
     Object *given; /* a DICT of facts that the layout settles */

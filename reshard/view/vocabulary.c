@@ -15,7 +15,9 @@ static int64_t derive_rows(Plan *plan, int64_t stored)
     Facts *facts = &plan->facts;
     int64_t vocab = facts_count(facts, "vocab");
     int64_t multiple = facts_count(facts, "vocab_multiple");
-    int source_mp = plan->checkpoint->sizes.mp;
+    /* Whole tensors keep the padding of the job that saved them. */
+    int64_t source_mp = facts_count(facts, "padded_for_mp");
+    source_mp = source_mp ? source_mp : plan->checkpoint->sizes.mp;
     bool user_knows = plan->checkpoint->folder->site->options->source.vocab && multiple;
     if (facts_count(facts, "padded_vocab"))
         return facts_count(facts, "padded_vocab");
