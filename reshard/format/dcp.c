@@ -119,6 +119,13 @@ static const int64_t *copy_sizes(const Parser *parser, const Shape *shape)
     return arena_copy(parser->arena, shape->size, (size_t)shape->axes * sizeof(int64_t));
 }
 
+Shape dcp_chunk_shape(const DcpEntry *entry, const DcpChunk *chunk)
+{
+    Shape shape = {.axes = entry->shape.axes};
+    memcpy(shape.size, chunk->size, (size_t)shape.axes * sizeof(int64_t));
+    return shape;
+}
+
 static void read_chunk(Parser *parser, DcpEntry *entry, const Object *described)
 {
     Shape start = read_shape(parser, described, "offsets", entry->name);

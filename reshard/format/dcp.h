@@ -29,5 +29,7 @@ typedef struct {
 
 typedef VECTOR(DcpEntry) DcpEntries;
 
+Shape dcp_chunk_shape(const DcpEntry *entry, const DcpChunk *chunk);
+
 /* Parses `.metadata`. The result takes far less memory than the pickle, which is freed. */
 DcpEntries dcp_read_metadata(Arena *arena, const Recipe *file, const char *name);

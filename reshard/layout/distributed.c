@@ -81,8 +81,9 @@ static const Logical *lazy_chunk(Distributed *saved, const DcpEntry *entry, cons
                                  const char *name)
 {
     Chunk *chunk = NEW(saved->arena, Chunk);
-    *chunk = (Chunk){{select_chunk, entry->dtype, entry->shape}, find_range(saved, entry, described), name};
-    memcpy(chunk->logical.shape.size, described->size, (size_t)entry->shape.axes * sizeof(int64_t));
+    *chunk = (Chunk){{select_chunk, entry->dtype, dcp_chunk_shape(entry, described)},
+                     find_range(saved, entry, described),
+                     name};
     /* That writer records a length with no room for an archive, and an offset that leads nowhere. */
     if (described->length == (uint64_t)shape_elements(&chunk->logical.shape) * entry->dtype->size)
         refuse("%s holds %s as safetensors, which is not supported in a .distcp file; save it again with "

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from layout.megatron_models import Job, Megatron, shard_path
 from support.models import Gpt, shard_name
 from support.mounts import contents, listing
 from support.ranks import run_ranks
@@ -253,15 +254,13 @@ def test_random_changes_behave_as_on_a_local_disk(ckptfs, tmp_path, out, seed):
 
 
 def test_rank_folders_of_a_replaced_tag_are_hidden_too(ckptfs, tmp_path, out):
-    def save(root, model, mp):
-        for rank in range(mp):
-            folder = root / f"iter_0000100/mp_rank_{rank:02d}"
-            folder.mkdir(parents=True, exist_ok=True)
-            torch.save(model.state(mp, rank), folder / "model_optim_rng.pt")
-        (root / "latest_checkpointed_iteration.txt").write_text("100")
-
-    save(tmp_path / "src", Gpt(layers=1, key="model"), 1)
-    mount = ckptfs.mount(tmp_path / "src", mp=4, save=out)
+    mount = ckptfs.mount(Megatron(layers=1).save(tmp_path / "src", Job()), mp=4, save=out)
     assert len(os.listdir(mount / "iter_0000100")) == 4
-    save(mount.path, Gpt(layers=1, key="model", seed=1), 2)
-    assert tree(mount) == tree(out) and len(os.listdir(out / "iter_0000100")) == 2
+    trained, job = Megatron(layers=1, dtype=torch.float16), Job(mp=2)
+    for place in job.places():
+        path = shard_path(mount.path, job, *place)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(trained.state(job, *place), path)
+    (mount / "latest_checkpointed_iteration.txt").write_text("100")
+    assert tree(mount) == tree(out)
+    trained.assert_view(mount.path, job)

@@ -2,12 +2,16 @@
 
 import io
 import json
+import pickle
 import sys
 import warnings
 import zipfile
 from pathlib import Path
 
 import safetensors.torch
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from format import samples
 from format.samples import packed, records, saved
@@ -54,7 +58,22 @@ def json_seeds():
     return [json.dumps(value).encode(), json.dumps(value, indent=2, ensure_ascii=False).encode("utf-8-sig")]
 
 
+def dcp_seeds():
+    """A tensor in a grid of four chunks, and an object."""
+    corners = [torch.Size([row, column]) for row in (0, 2) for column in (0, 3)]
+    chunks = [dcp.ChunkStorageMetadata(corner, torch.Size([2, 3])) for corner in corners]
+    entries = {
+        "model.w": dcp.TensorStorageMetadata(dcp.TensorProperties(torch.float16), torch.Size([4, 6]), chunks),
+        "steps.0": dcp.BytesStorageMetadata(),
+    }
+    stored = [dcp.MetadataIndex("model.w", corner) for corner in corners] + [dcp.MetadataIndex("steps.0")]
+    ranges = {index: _StorageInfo("__0_0.distcp", 100 * number, 100) for number, index in enumerate(stored)}
+    metadata = dcp.Metadata(entries, {"model.w": ("model", "w"), "steps.0": ("steps", 0)}, ranges)
+    return [pickle.dumps(metadata, protocol) for protocol in (2, 4)]
+
+
 SEEDS = {
+    "dcp": dcp_seeds,
     "torch": torch_seeds,
     "pickle": pickle_seeds,
     "legacy": legacy_seeds,

@@ -16,6 +16,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from layout.megatron_models import TAG, Job, shard_path
 from support.models import noise
+from support.mounts import contents
 from support.ranks import run_ranks
 from support.trees import assert_same, load
 
@@ -52,6 +53,7 @@ class Run:
     optimizer: bool = False
 
     def build(self, job):
+        args = self.arguments(job)
         config = TransformerConfig(
             num_layers=4,
             hidden_size=16,
@@ -59,7 +61,8 @@ class Run:
             num_query_groups=4,
             ffn_hidden_size=24,
             gated_linear_unit=self.gated,
-            add_bias_linear=not self.experts,
+            add_bias_linear=not self.experts and args.normalization == "LayerNorm",
+            normalization=args.normalization,
             num_moe_experts=self.experts,
             tensor_model_parallel_size=job.mp,
             pipeline_model_parallel_size=job.pp,
@@ -69,7 +72,8 @@ class Run:
         )
         return GPTModel(
             config,
-            get_gpt_layer_local_spec(self.experts),
+            get_gpt_layer_local_spec(self.experts, normalization=args.normalization),
+            position_embedding_type=args.position_embedding_type,
             vocab_size=padded(job.mp),
             max_sequence_length=8,
             pre_process=parallel_state.is_pipeline_first_stage(),
@@ -89,6 +93,7 @@ class Run:
             "position_embedding_type": "learned_absolute",
             "normalization": "LayerNorm",
             "norm_epsilon": 1e-5,
+            "bias_gelu_fusion": False,
             "swiglu": self.gated,
             "num_experts": self.experts,
             "untie_embeddings_and_output_weights": not self.tied,
@@ -200,6 +205,14 @@ def test_transformer_engine_names(ckptfs, tmp_path, dense):
         apart[f"{layer}mlp.experts.local_experts.3.linear_fc2.weight"],
     )
     assert {f"{layer}pre_mlp_layernorm.weight", f"{layer}mlp.experts.linear_fc1._extra_state"} <= grouped.keys()
+
+
+def test_as_hf_gives_what_the_per_rank_files_give(ckptfs, tmp_path):
+    llama = {"position_embedding_type": "rope", "rotary_base": 10000, "normalization": "RMSNorm"}
+    source = Run(gated=True, tied=False, args=llama).save(tmp_path / "src", Job(mp=2))
+    per_rank = ckptfs.export(source, mp=4, pp=2)
+    direct, indirect = (contents(ckptfs.mount(folder / TAG, **{"as": "hf"}).path) for folder in (source, per_rank))
+    assert direct == indirect and sorted(direct) == ["config.json", "model.safetensors"]
 
 
 def test_optimizer_state_needs_dropping(ckptfs, tmp_path):
