@@ -15,7 +15,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 MIB = 1 << 20
-SETTLED_BYTES = 1536 * MIB
+SETTLED_BYTES = 1280 * MIB
 
 
 def in_new_process(work: Callable[[], T]) -> T:
@@ -53,7 +53,13 @@ def collect(rounds: int, one_round: Callable[[], Iterable[tuple[str, float]]]) -
 def settle() -> None:
     """Keeps two costs off the clock: write-back, and a hypervisor's refilling of memory that has lain free."""
     os.sync()
-    mmap.mmap(-1, SETTLED_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    # Heaps take small pages and the page cache large ones, which come from different free lists.
+    with (
+        mmap.mmap(-1, SETTLED_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE),
+        mmap.mmap(-1, SETTLED_BYTES, flags=mmap.MAP_PRIVATE) as large,
+    ):
+        large.madvise(mmap.MADV_HUGEPAGE)
+        large[:: 2 * MIB] = bytes(SETTLED_BYTES // (2 * MIB))
 
 
 def size_of(folder: Path) -> int:

@@ -23,7 +23,7 @@ class Figure:
         return too_high or too_low
 
     def __str__(self) -> str:
-        text = f"{self.value:.3g}{self.unit}"
+        text = f"{self.value:{'.0f' if self.value >= 100 else '.3g'}}{self.unit}"
         if self.at_most is not None:
             text += f" (≤ {self.at_most:g})"
         if self.at_least is not None:

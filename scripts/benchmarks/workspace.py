@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,7 +18,7 @@ HIDDEN, HEADS, VOCAB = 1536, 24, 6144  # divide by every size that a case uses
 LAYER_BYTES = 12 * HIDDEN * HIDDEN * 2
 
 
-class QuickGpt(Gpt):
+class QuickGpt(Gpt):  # type: ignore[misc]
     """Is never whole in memory. Tensors of one shape are the same noise, rotated so that no two are equal."""
 
     def shard(self, mp: int, rank: int) -> OrderedDict[str, torch.Tensor]:
@@ -30,7 +30,6 @@ class QuickGpt(Gpt):
 
 
 def save(model: Gpt, folder: Path, mp: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for rank in range(mp):
         torch.save(model.state(mp, rank), folder / shard_name(rank))
 
@@ -41,15 +40,20 @@ class Workspace:
     gigabytes: float
     rounds: int
 
-    def checkpoint(self, mp: int) -> Path:
-        """The fp16 model as `mp` ranks would have saved it, written on first use."""
-        path = self.folder / f"saved-by-{mp}"
+    def saved(self, name: str, write: Callable[[Path], None]) -> Path:
+        """A folder that is written on first use, by another process."""
+        path, draft = self.folder / name, self.folder / f"{name}.draft"
         if not path.exists():
-            layers = max(1, round(self.gigabytes * 1e9 / LAYER_BYTES))
-            draft = path.with_suffix(".draft")
-            in_new_process(lambda: save(QuickGpt(layers=layers, hidden=HIDDEN, heads=HEADS, vocab=VOCAB), draft, mp))
+            draft.mkdir(parents=True, exist_ok=True)
+            in_new_process(lambda: write(draft))
             draft.rename(path)
         return path
+
+    def checkpoint(self, mp: int) -> Path:
+        """The fp16 model as `mp` ranks would have saved it."""
+        layers = max(1, round(self.gigabytes * 1e9 / LAYER_BYTES))
+        model = QuickGpt(layers=layers, hidden=HIDDEN, heads=HEADS, vocab=VOCAB)
+        return self.saved(f"saved-by-{mp}", lambda folder: save(model, folder, mp))
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
