@@ -138,8 +138,6 @@ void options_finish(Options *options)
             refuse_option("%s= drops the optimizer; leave out optimizer=keep", view->quant ? "quant" : "as");
         view->drop_optimizer = true;
     }
-    if (*view->dialect && !*view->as)
-        refuse_option("dialect=%s needs as=, the family that it is a dialect of", view->dialect);
 
     const SourceOptions *source = &options->source;
     if (source->kv_heads && source->heads % source->kv_heads)

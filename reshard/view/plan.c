@@ -179,6 +179,9 @@ static void fill_plan(void *argument)
     plan->sizes = (Grid){size_or(view->mp, source->mp), size_or(view->pp, source->pp), vpp,
                          size_or(view->ep, source->ep), size_or(view->dp, source->dp)};
     plan->facts = checkpoint_facts(plan->arena, checkpoint, checkpoint->family, &plan->sizes);
+    if (*view->dialect && !*view->as && !value_is_true(facts_get(&plan->facts, "dialects_share_names")))
+        refuse("%s: dialect=%s needs as=, the family that it is a dialect of", checkpoint->folder->label,
+               view->dialect);
     if (*view->dialect)
         facts_give(&plan->facts, "dialect", object_string(plan->arena, view->dialect));
     if (view->dtype)

@@ -146,7 +146,6 @@ static void wrong_options_are_refused(void **state)
         {"as=hf,optimizer=keep", "optimizer=keep"},
         {"as=a/b", "letters and digits"},
         {"as=a_name_of_thirty_two_characters_", "at most 31"},
-        {"dialect=te", "needs as="},
         {"stages=1:3", "0:3:6"},
         {"stages=0:4:3", "0:3:6"},
         {"stages=0:3:", "0:3:6"},
