@@ -1,25 +1,24 @@
 """A ZeRO-2 job resumes at other sizes: through a mount, from real files, and after DeepSpeed's ds_to_universal.
 
 Times run from "the checkpoint exists" to "every rank has loaded it", with all ranks loading at once.
-Starting Python and building the model are left out for every contender.
+Starting Python and building the model are left out for every contender, and so are
+ds_to_universal's temporary files from its extra disk.
 """
 
 import contextlib
 import io
-import os
-import shutil
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import deepspeed
+import torch
 import torch.distributed as dist
 from deepspeed.checkpoint import ds_to_universal
 
-from benchmarks.measure import MIB, in_new_process, timed, watch_memory
+from benchmarks.measure import MIB, collect, in_new_process, settle, timed, watch_memory
 from benchmarks.report import Figure, Row
 from benchmarks.workspace import Workspace
 from jobs import job
@@ -43,6 +42,7 @@ UNIVERSAL_INFO = {
 
 
 def make_engine(tp: int, **config: object) -> Any:
+    torch.set_num_threads(1)  # as under torchrun
     job.start_distributed()
     grid = job.Grid(tp)
     grid.get_tensor_model_parallel_world_size = grid.get_model_parallel_world_size
@@ -60,7 +60,8 @@ def save_job(folder: Path, tp: int, dp: int) -> Path:
         engine.step()
         engine.save_checkpoint(folder, client_state={"universal_checkpoint_info": UNIVERSAL_INFO})
 
-    run_ranks(tp * dp, step_and_save)
+    if not (folder / "latest").exists():
+        run_ranks(tp * dp, step_and_save)
     return folder
 
 
@@ -74,7 +75,7 @@ def seconds_to_load(folder: Path, tag: str = TAG, **config: object) -> float:
         assert path is not None
         return seconds
 
-    os.sync()
+    settle()
     return float(max(run_ranks(tp * dp, load)))
 
 
@@ -94,7 +95,7 @@ def seconds_to_convert(source: Path, target: Path) -> float:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             return timed(lambda: ds_to_universal.main(arguments))[0]
 
-    os.sync()
+    settle()
     return in_new_process(convert)
 
 
@@ -112,11 +113,10 @@ def one_round(workspace: Workspace, source: Path, real: Path) -> Iterator[tuple[
         mount.unmount()
         yield "memory", peak.bytes
         yield "disk", disk_bytes(ckptfs.cache_dir)
-    converted = workspace.folder / "universal"
-    converting = seconds_to_convert(source / TAG, converted / TAG)
-    yield "peer", converting + seconds_to_load(converted, checkpoint={"load_universal": True})
-    yield "peer's disk", disk_bytes(converted)
-    shutil.rmtree(converted)
+    with workspace.scratch() as converted:
+        converting = seconds_to_convert(source / TAG, converted / TAG)
+        yield "peer", converting + seconds_to_load(converted, checkpoint={"load_universal": True})
+        yield "peer's disk", disk_bytes(converted)
 
 
 def run(workspace: Workspace, only: str) -> list[Row]:
@@ -125,25 +125,19 @@ def run(workspace: Workspace, only: str) -> list[Row]:
     job.HIDDEN, job.LAYERS = HIDDEN, max(1, round(workspace.gigabytes * 1e9 / LAYER_BYTES))
     source = save_job(workspace.folder / "zero-source", *SAVED)
     real = save_job(workspace.folder / "zero-real", *RESUMED)
-    samples = defaultdict(list)
-    for _ in range(workspace.rounds):
-        for name, value in one_round(workspace, source, real):
-            samples[name].append(value)
-
+    samples = collect(workspace.rounds, lambda: one_round(workspace, source, real))
     result = {name: median(values) for name, values in samples.items()}
     percent = disk_bytes(source) / 100
-    shutil.rmtree(source)
-    shutil.rmtree(real)
     return [
         {
             "Work": NAME,
             "Real files": Figure(result["real"], " s"),
             "First / real": Figure(result["first"] / result["real"]),
             "Again / real": Figure(result["again"] / result["real"]),
-            "ds_to_universal / real": Figure(result["peer"] / result["real"]),
-            "Lead over ds_to_universal": Figure(result["peer"] / result["first"], "x", at_least=5),
+            "DeepSpeed / real": Figure(result["peer"] / result["real"]),
+            "Lead over DeepSpeed": Figure(result["peer"] / result["first"], "x", at_least=5),
             "Extra disk": Figure(result["disk"] / percent, "%", at_most=1),
-            "Its extra disk, without temporaries": Figure(result["peer's disk"] / percent, "%"),
+            "DeepSpeed's extra disk": Figure(result["peer's disk"] / percent, "%"),
             "Daemon's memory": Figure(max(samples["memory"]) / MIB, " MiB", at_most=256),
         }
     ]
