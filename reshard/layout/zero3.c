@@ -161,11 +161,11 @@ static bool *fill_weights(Checkpoint *checkpoint)
             checkpoint->folder->label, dp, zero_find(checkpoint));
 
     Filler filler = {arena, checkpoint, .parts = NEW_ARRAY(arena, Object *, dp),
-                     .files = NEW_ARRAY(arena, const char *, dp)};
+                     .files = NEW_ARRAY(arena, const char *, dp), .is_filled = NEW_ARRAY(arena, bool, count)};
     for (; filler.rank < set->ranks; filler.rank++) {
         filler.model = &set->shards[filler.rank];
         filler.file = set->names[filler.rank];
-        filler.is_filled = NEW_ARRAY(arena, bool, count);
+        memset(filler.is_filled, 0, count * sizeof(bool));
         fill_trained(&filler, zero);
         fill_frozen(&filler);
     }

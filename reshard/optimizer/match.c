@@ -154,6 +154,10 @@ static void match_shapes(Matcher *matcher)
 {
     Arena *arena = matcher->arena;
     size_t count = matcher->saved->units.count;
+    if (!count)
+        return;
+    if (!matcher->candidates.items)
+        refuse("%s has an optimizer, but no parameter that it could train", matcher->saved->file);
     Bounds bounds = {NEW_ARRAY(arena, const Shape *, count), NEW_ARRAY(arena, size_t, count),
                      NEW_ARRAY(arena, size_t, count),
                      NEW_ARRAY(arena, const Unit *, matcher->candidates.count), 0};

@@ -7,6 +7,8 @@ ds_to_universal's temporary files from its extra disk.
 
 import contextlib
 import io
+import logging
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.checkpoint import ds_to_universal
+from deepspeed.utils import logger
 
 from benchmarks.measure import MIB, collect, in_new_process, settle, timed, watch_memory
 from benchmarks.report import Figure, Row
@@ -42,6 +45,8 @@ UNIVERSAL_INFO = {
 
 
 def make_engine(tp: int, **config: object) -> Any:
+    logger.setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)  # as under torchrun
     job.start_distributed()
     grid = job.Grid(tp)
