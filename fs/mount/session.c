@@ -11,6 +11,7 @@
 #include "fs/cli/setup.h"
 #include "fs/mount/operations.h"
 #include "fs/mount/point.h"
+#include "fs/mount/tidier.h"
 
 enum { FEWEST_THREADS = 16, MOST_THREADS = 64 };
 
@@ -176,7 +177,10 @@ static int run_threads(struct fuse_session *fuse)
 
 bool session_serve(Session *session, Error *error)
 {
+    Tidier tidier;
+    tidier_start(&tidier, session->setup.engine);
     int result = run_threads(session->fuse); /* a signal's number, or a negated errno */
+    tidier_stop(&tidier);
     errno = -result;
     return result >= 0 || error_from_errno(error, "lost the connection to the kernel");
 }
