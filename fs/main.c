@@ -9,8 +9,8 @@
 
 /* The first is what a call that names none means. */
 static const Command *const commands[] = {
-    &mount_command,
-    &export_command,
+    &mount_command,  &run_command,  &inspect_command, &verify_command,
+    &export_command, &warm_command, &cache_command,
 };
 
 static void print_help(FILE *out)

@@ -61,7 +61,7 @@ static void parse_flags(Parse *parse)
         if (letter == OPERAND)
             PUSH(parse->arena, call->operands, optarg);
         else if (letter == 'o')
-            options_parse(parse->arena, &call->options, optarg);
+            PUSH(parse->arena, call->lists, optarg);
         else
             call->flag[letter] = optarg ? optarg : "";
     }
@@ -76,6 +76,8 @@ static void parse_call(void *argument)
     if (call->flag['h'])
         return;
 
+    FOR_EACH(list, call->lists)
+        options_parse(parse->arena, &call->options, *list);
     if (command->takes_program)
         call->program = parse->argv + optind;
     for (int i = optind; i < parse->argc && !command->takes_program; i++)
@@ -97,6 +99,7 @@ int command_run(const Command *command, int argc, char **argv)
     Parse parse = {arena_new(), argc, argv, {.command = command}};
     if (!parse.arena)
         return command_refuse(&(Error){ENOMEM, "out of memory"});
+    parse.call.arena = parse.arena;
     int status = 0;
     Error error;
     if (!attempt(parse_call, &parse, &error))

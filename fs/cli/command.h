@@ -11,6 +11,8 @@ typedef struct Command Command;
 
 typedef struct {
     const Command *command;
+    Arena *arena;          /* lasts until the command returns */
+    Strings lists;         /* every -o, as typed */
     Options options;       /* of every -o, finished */
     Strings operands;      /* as many as the command takes */
     char **program;        /* the words after "--", ending in NULL, for a command that takes a program */

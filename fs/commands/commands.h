@@ -5,3 +5,8 @@
 
 extern const Command mount_command;
 extern const Command export_command;
+extern const Command run_command;
+extern const Command inspect_command;
+extern const Command verify_command;
+extern const Command warm_command;
+extern const Command cache_command;

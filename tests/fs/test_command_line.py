@@ -26,7 +26,7 @@ def point(tmp_path):
         subprocess.run(["fusermount3", "-uz", path], check=True)
 
 
-@pytest.mark.parametrize("command", [[], ["mount"], ["export"]])
+@pytest.mark.parametrize("command", [[], ["mount"], ["run"], ["inspect"], ["verify"], ["export"], ["warm"], ["cache"]])
 def test_help_has_an_example(ckptfs, command):
     result = ckptfs.run(*command, "--help")
     assert "Example:\n  ckptfs " in result.stdout and not result.stderr

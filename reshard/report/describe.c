@@ -1,0 +1,175 @@
+#include "reshard/report/describe.h"
+
+#include "reshard/report/survey.h"
+#include "reshard/view/plan.h"
+
+void describe_text(Arena *arena, Object *entry, const char *key, const char *text)
+{
+    object_set(arena, entry, key, text ? object_string(arena, text) : object_none(arena));
+}
+
+Object *describe_container(Arena *arena, Object *entry, const char *key, ObjectKind kind)
+{
+    Object *container = object_container(arena, kind);
+    object_set(arena, entry, key, container);
+    return container;
+}
+
+void describe_type(Arena *arena, Object *entry, const DType *dtype, const char *key, const Shape *shape)
+{
+    describe_text(arena, entry, "dtype", dtype->name);
+    Object *sizes = describe_container(arena, entry, key, OBJECT_LIST);
+    for (int64_t axis = 0; axis < shape->axes; axis++)
+        object_append(arena, sizes, object_int(arena, shape->size[axis]));
+}
+
+/* ---- One checkpoint ---- */
+
+static Object *describe_param(Arena *arena, const Param *param)
+{
+    Object *entry = object_container(arena, OBJECT_DICT);
+    describe_text(arena, entry, "name", param->name);
+    if (param->whole)
+        describe_type(arena, entry, param->whole->dtype, "shape", &param->whole->shape);
+    else
+        describe_type(arena, entry, param->pieces[0]->dtype, "rank_shape", &param->pieces[0]->shape);
+    describe_text(arena, entry, "rule", param->whole ? cut_text(arena, &param->cut) : NULL);
+    if (param->rule)
+        describe_text(arena, entry, "rule_at", param->rule->place);
+    if (param->tied)
+        describe_text(arena, entry, "tied_to", param->tied->name);
+    return entry;
+}
+
+static void describe_model(Arena *arena, Object *entry, const Model *model)
+{
+    Object *tensors = object_container(arena, OBJECT_LIST);
+    int64_t parameters = 0;
+    bool counted = true;
+    FOR_EACH(each, model->params) {
+        const Param *param = *each;
+        if (!param->whole && !(param->pieces && param->pieces[0]))
+            continue;
+        object_append(arena, tensors, describe_param(arena, param));
+        counted = counted && param->whole &&
+                  (param->tied ||
+                   !__builtin_add_overflow(parameters, shape_elements(&param->whole->shape), &parameters));
+    }
+    object_set(arena, entry, "parameters",
+               counted && parameters ? object_int(arena, parameters) : object_none(arena));
+    object_set(arena, entry, "tensors", tensors);
+}
+
+static void describe_facts(Arena *arena, Object *entry, Checkpoint *checkpoint)
+{
+    static const char *const shown[] = {"qkv", "heads", "kv_heads", "vocab", "vocab_multiple"};
+    Object *facts = describe_container(arena, entry, "facts", OBJECT_DICT);
+    for (size_t i = 0; i < COUNT_OF(shown); i++) {
+        Object *value = facts_get(&checkpoint->facts, shown[i]);
+        if (value && (value->kind == OBJECT_INT || object_text(value)))
+            object_set(arena, facts, shown[i], value);
+    }
+}
+
+static void describe_sizes(Arena *arena, Object *entry, const Grid *grid)
+{
+    const char *names[] = {"mp", "pp", "vpp", "ep", "dp"};
+    const int values[] = {grid->mp, grid->pp, grid->vpp, grid->ep, grid->dp};
+    Object *sizes = describe_container(arena, entry, "sizes", OBJECT_DICT);
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        object_set(arena, sizes, names[i], object_int(arena, values[i]));
+}
+
+static Object *describe_checkpoint(Arena *arena, Checkpoint *checkpoint, const View *view, bool understood)
+{
+    Object *entry = object_container(arena, OBJECT_DICT);
+    describe_text(arena, entry, "family", checkpoint->family ? checkpoint->family->name : NULL);
+    describe_text(arena, entry, "layout", checkpoint->layout->name);
+    describe_sizes(arena, entry, &checkpoint->sizes);
+    describe_text(arena, entry, "optimizer", checkpoint->optimizer);
+    if (understood) {
+        describe_facts(arena, entry, checkpoint);
+        Object *valid = describe_container(arena, entry, "valid_mp", OBJECT_LIST);
+        int *sizes = NEW_ARRAY(arena, int, MAX_RANKS);
+        for (size_t i = 0, count = plan_valid_sizes(arena, checkpoint, view, sizes); i < count; i++)
+            object_append(arena, valid, object_int(arena, sizes[i]));
+    }
+    describe_model(arena, entry, &checkpoint->model);
+    return entry;
+}
+
+/* ---- The source ---- */
+
+typedef struct {
+    Arena *arena;
+    const Site *site;
+    const View *view;
+    const char *tag;
+    const Folder *folder;
+    Object *notices;
+} Inspection;
+
+static void find_newest(void *argument)
+{
+    Inspection *inspection = argument;
+    const char *newest = survey_newest(inspection->arena, inspection->site);
+    inspection->tag = newest ? newest : inspection->tag;
+}
+
+/* What a mount does before it detaches: it plans the view, and lays out one shard. */
+static void try_view(void *argument)
+{
+    const Inspection *inspection = argument;
+    Arena *arena = inspection->arena;
+    FOR_EACH(checkpoint, inspection->folder->checkpoints) {
+        const Plan *plan = plan_make(arena, *checkpoint, inspection->view, inspection->folder->path);
+        FOR_EACH(notice, plan->notices)
+            object_append(arena, inspection->notices, object_string(arena, *notice));
+        FOR_EACH(file, plan->files) {
+            if (file->rank) {
+                file->build(arena, file);
+                break;
+            }
+        }
+    }
+}
+
+static int64_t stored_bytes(const Folder *folder)
+{
+    uint64_t bytes = 0;
+    FOR_EACH(source, folder->sources)
+        bytes += (uint64_t)source_stat(*source)->st_size;
+    return (int64_t)bytes;
+}
+
+Object *describe_source(Arena *arena, const Engine *engine, const View *view)
+{
+    const Site *site = survey_site(engine);
+    Strings tags = survey_tags(arena, site);
+    Inspection inspection = {
+        arena, site, view, tags.items[tags.count - 1], NULL, object_container(arena, OBJECT_LIST)};
+    const char *refusal = survey_attempt(arena, find_newest, &inspection);
+
+    Survey survey = survey_tag(arena, site, inspection.tag, !view->drop_optimizer);
+    refusal = refusal ? refusal : survey.problem;
+    if (survey.problem && !view->drop_optimizer) {
+        Survey weights = survey_tag(arena, site, inspection.tag, false);
+        survey = weights.problem ? survey : weights;
+    }
+    inspection.folder = survey.folder;
+    refusal = refusal ? refusal : survey_attempt(arena, try_view, &inspection);
+
+    Object *report = object_container(arena, OBJECT_DICT);
+    describe_text(arena, report, "source", site->root);
+    Object *listed = describe_container(arena, report, "tags", OBJECT_LIST);
+    FOR_EACH(tag, tags)
+        object_append(arena, listed, object_string(arena, **tag ? *tag : "."));
+    describe_text(arena, report, "newest", *inspection.tag ? inspection.tag : ".");
+    object_set(arena, report, "bytes", object_int(arena, stored_bytes(survey.folder)));
+    describe_text(arena, report, "refusal", refusal);
+    object_set(arena, report, "notices", inspection.notices);
+    Object *checkpoints = describe_container(arena, report, "checkpoints", OBJECT_LIST);
+    FOR_EACH(checkpoint, survey.folder->checkpoints)
+        object_append(arena, checkpoints, describe_checkpoint(arena, *checkpoint, view, !survey.problem));
+    return report;
+}

@@ -1,0 +1,261 @@
+#include "reshard/report/measure.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "kernels/kernels.h"
+
+enum { CHUNK_ELEMENTS = 1 << 18 };
+
+void verifier_report(Verifier *verifier, const char *format, ...)
+{
+    char text[sizeof(Error)];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (map_get(&verifier->findings, text))
+        return;
+    map_set(verifier->arena, &verifier->findings, text, verifier);
+    verifier->found(verifier->context, text);
+}
+
+/* ---- Elements ---- */
+
+/* An element is not finite if its bits under `mask` are `special`. It is then an infinity if the type has a
+ * `fraction` and that is zero, and else a NaN. */
+typedef struct {
+    const char *name;
+    uint64_t mask, special, fraction;
+} FloatFormat;
+
+static const FloatFormat formats[] = {
+    {"float64", 0x7ffULL << 52, 0x7ffULL << 52, (1ULL << 52) - 1},
+    {"float32", 0x7f800000, 0x7f800000, 0x7fffff},
+    {"float16", 0x7c00, 0x7c00, 0x3ff},
+    {"bfloat16", 0x7f80, 0x7f80, 0x7f},
+    {"float8_e5m2", 0x7c, 0x7c, 0x3},
+    {"float8_e4m3fn", 0x7f, 0x7f, 0},
+    {"float8_e4m3fnuz", 0xff, 0x80, 0},
+    {"float8_e5m2fnuz", 0xff, 0x80, 0},
+    {"float8_e8m0fnu", 0xff, 0xff, 0},
+};
+
+static const FloatFormat *format_of(const DType *dtype)
+{
+    for (size_t i = 0; i < COUNT_OF(formats); i++)
+        if (!strcmp(formats[i].name, dtype->name))
+            return &formats[i];
+    return NULL;
+}
+
+static inline uint64_t bits_at(const void *elements, size_t index, size_t size)
+{
+    switch (size) {
+    case 1:
+        return ((const uint8_t *)elements)[index];
+    case 2:
+        return ((const uint16_t *)elements)[index];
+    case 4:
+        return ((const uint32_t *)elements)[index];
+    default:
+        return ((const uint64_t *)elements)[index];
+    }
+}
+
+static bool has_values(const DType *dtype)
+{
+    return dtype_is_computable(dtype) || dtype == FLOAT64 || !strncmp(dtype->name, "int", 3) ||
+           !strncmp(dtype->name, "uint", 4);
+}
+
+static double half_value(uint64_t bits)
+{
+    int exponent = (int)(bits >> 10 & 0x1f);
+    double fraction = (double)(bits & 0x3ff);
+    double magnitude = exponent == 0     ? fraction * 0x1p-24
+                       : exponent < 0x1f ? (fraction + 0x400) * 0x1p-25 * (1 << exponent)
+                       : fraction > 0    ? NAN
+                                         : INFINITY;
+    return bits >> 15 ? -magnitude : magnitude;
+}
+
+/* For a type that has_values(). A long double holds every one of them exactly. */
+static long double value_at(const void *elements, size_t index, const DType *dtype)
+{
+    uint64_t bits = bits_at(elements, index, dtype->size);
+    if (dtype == FLOAT16)
+        return half_value(bits);
+    if (dtype == FLOAT64)
+        return ((union {
+                   uint64_t bits;
+                   double value;
+               }){bits})
+            .value;
+    if (dtype->floating)
+        return ((union {
+                   uint32_t bits;
+                   float value;
+               }){(uint32_t)(dtype == BFLOAT16 ? bits << 16 : bits)})
+            .value;
+    int unused = 64 - 8 * dtype->size;
+    return dtype->name[0] == 'u' ? (long double)bits : (long double)((int64_t)(bits << unused) >> unused);
+}
+
+/* ---- A pass ---- */
+
+typedef struct {
+    uint64_t nans, infinities;
+    uint64_t unequal;
+    double largest; /* difference */
+} Tally;
+
+typedef struct Measurement Measurement;
+
+struct Measurement {
+    Verifier *verifier;
+    void (*count)(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally);
+    const Logical *tensors[2]; /* the second may be NULL */
+    Readable bytes[2];
+    uint64_t elements;
+
+    pthread_mutex_t lock;
+    Tally tally;
+    atomic_bool failed;
+    Error error;
+};
+
+static void measure_chunk(void *context, size_t index)
+{
+    Measurement *measurement = context;
+    if (measurement->failed)
+        return;
+    Verifier *verifier = measurement->verifier;
+    uint64_t first = (uint64_t)index * CHUNK_ELEMENTS;
+    size_t elements = MIN(measurement->elements - first, CHUNK_ELEMENTS);
+    void *data[2] = {0};
+    Error error;
+    bool read = true;
+    for (int i = 0; read && i < 2 && measurement->tensors[i]; i++) {
+        size_t size = measurement->tensors[i]->dtype->size;
+        data[i] = malloc(elements * size);
+        read = data[i] ? recipe_copy(verifier->runtime, &measurement->bytes[i], first * size, elements * size,
+                                     data[i], &error)
+                       : error_set(&error, ENOMEM, "out of memory");
+        verifier->advance(verifier->context, elements * size);
+    }
+    Tally tally = {0};
+    if (read)
+        measurement->count(measurement, data, elements, &tally);
+    else if (!atomic_exchange(&measurement->failed, true))
+        measurement->error = error;
+    free(data[0]);
+    free(data[1]);
+
+    pthread_mutex_lock(&measurement->lock);
+    Tally *sum = &measurement->tally;
+    *sum = (Tally){sum->nans + tally.nans, sum->infinities + tally.infinities, sum->unequal + tally.unequal,
+                   fmax(sum->largest, tally.largest)};
+    pthread_mutex_unlock(&measurement->lock);
+}
+
+static bool report_failure(Verifier *verifier, const Error *error)
+{
+    if (error->code == ENOMEM)
+        refuse_with(error);
+    verifier_report(verifier, "%s", error->message);
+    return false;
+}
+
+static bool measure(Measurement *measurement, Arena *scratch)
+{
+    measurement->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    measurement->elements = (uint64_t)shape_elements(&measurement->tensors[0]->shape);
+    for (int i = 0; i < 2 && measurement->tensors[i]; i++)
+        measurement->bytes[i].recipe = logical_bytes(scratch, measurement->tensors[i]);
+    kernel_parallel_for(howmany(measurement->elements, CHUNK_ELEMENTS), measure_chunk, measurement);
+    return !measurement->failed || report_failure(measurement->verifier, &measurement->error);
+}
+
+bool measure_records(Verifier *verifier, const Recipe *recipe)
+{
+    Error error;
+    return recipe_check_records(verifier->runtime, &(Readable){.recipe = recipe}, &error) ||
+           report_failure(verifier, &error);
+}
+
+static void count_special(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
+{
+    const DType *dtype = measurement->tensors[0]->dtype;
+    const FloatFormat *format = format_of(dtype);
+    for (size_t i = 0; format && i < elements; i++) {
+        uint64_t bits = bits_at(data[0], i, dtype->size);
+        if ((bits & format->mask) != format->special)
+            continue;
+        if (format->fraction && !(bits & format->fraction))
+            tally->infinities++;
+        else
+            tally->nans++;
+    }
+}
+
+bool measure_finite(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
+{
+    Measurement measurement = {verifier, count_special, .tensors = {tensor}};
+    if (!measure(&measurement, scratch))
+        return false;
+    const Tally *tally = &measurement.tally;
+    if (tally->nans || tally->infinities)
+        verifier_report(verifier, "%s has %" PRIu64 " NaN and %" PRIu64 " infinite values among %" PRIu64,
+                        name, tally->nans, tally->infinities, measurement.elements);
+    return !tally->nans && !tally->infinities;
+}
+
+static void count_unequal(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
+{
+    const DType *a = measurement->tensors[0]->dtype;
+    const DType *b = measurement->tensors[1]->dtype;
+    if (a == b && !memcmp(data[0], data[1], elements * a->size))
+        return;
+    bool by_value = has_values(a);
+    for (size_t i = 0; i < elements; i++) {
+        if (!by_value) {
+            tally->unequal +=
+                memcmp((char *)data[0] + i * a->size, (char *)data[1] + i * a->size, a->size) != 0;
+            continue;
+        }
+        long double x = value_at(data[0], i, a);
+        long double y = value_at(data[1], i, b);
+        if (x == y || (isnan(x) && isnan(y)))
+            continue;
+        tally->unequal++;
+        tally->largest = isnan(x - y) ? INFINITY : fmax(tally->largest, (double)fabsl(x - y));
+    }
+}
+
+bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, const Logical *a,
+                        const Logical *b)
+{
+    const char *types =
+        a->dtype == b->dtype ? "" : arena_printf(scratch, " (%s against %s)", a->dtype->name, b->dtype->name);
+    if (*types && !(has_values(a->dtype) && has_values(b->dtype))) {
+        verifier_report(verifier, "%s differs in type%s", name, types);
+        return false;
+    }
+    Measurement measurement = {verifier, count_unequal, .tensors = {a, b}};
+    if (!measure(&measurement, scratch))
+        return false;
+    const Tally *tally = &measurement.tally;
+    if (tally->unequal)
+        verifier_report(verifier, "%s differs in %" PRIu64 " of %" PRIu64 " values%s%s", name, tally->unequal,
+                        measurement.elements,
+                        has_values(a->dtype) ? arena_printf(scratch, ", by up to %.3g", tally->largest) : "",
+                        types);
+    return !tally->unequal;
+}
