@@ -25,6 +25,7 @@ typedef struct {
 
 /* ---- Seating ---- */
 
+/* At least 1, so that it can divide. */
 static int count_local_experts(const Plan *plan)
 {
     const Checkpoint *checkpoint = plan->checkpoint;
@@ -33,7 +34,7 @@ static int count_local_experts(const Plan *plan)
     if (!experts && ep > 1)
         refuse("%s has no experts; leave out ep=", checkpoint->folder->label);
     if (experts % ep == 0)
-        return experts / ep;
+        return MAX(experts / ep, 1);
     Buffer valid = {0};
     for (int size = 1; size <= MIN(experts, MAX_RANKS); size++)
         if (experts % size == 0)

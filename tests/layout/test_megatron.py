@@ -177,6 +177,27 @@ def test_cast(ckptfs, tmp_path):
     assert_same(load(shard_path(mount, view, 1, 1))["model"], want)
 
 
+def test_row_quantization_follows_the_renumbered_layers(ckptfs, tmp_path):
+    model, view = Megatron(layers=2, dtype=torch.float16), Job(mp=3, pp=2)
+    mount = ckptfs.mount(model.save(tmp_path / "source", Job(mp=2)), quant="row8", **view.options())
+    got, want = load(shard_path(mount, view, 1, 1))["model"], model.chunk(view, 1, 1, 0)
+    key = "decoder.layers.0.mlp.linear_fc1.weight"
+    assert got[key].dtype == torch.int8
+    torch.testing.assert_close(got[key] * got[f"{key}_scale"][:, None], want[key], rtol=0, atol=0.02)
+
+
+def test_export(ckptfs, tmp_path):
+    model, view = Megatron(layers=2, experts=2), Job(mp=3, pp=2, ep=2)
+    root = model.save(tmp_path / "source", Job(mp=2, ep=2))
+    model.assert_view(ckptfs.export(root, **view.options()), view)
+
+
+def test_packed_experts_are_refused_even_as_replicas(ckptfs, tmp_path):
+    packed = {"decoder.layers.0.mlp.experts.weight1": noise("packed", 24, 96)}
+    root = Megatron(layers=1).save(tmp_path / "source", Job(), lambda state, _: state["model"].update(packed))
+    ckptfs.refuses(root, "experts are packed", mp=2, unknown="replicate")
+
+
 def test_a_run_config_that_names_the_old_sizes_is_hidden(ckptfs, tmp_path):
     model = Megatron(layers=1)
     root = model.save(tmp_path / "source", Job())
