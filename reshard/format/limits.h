@@ -10,6 +10,9 @@ enum {
     /* Values in one pickle or JSON document, each use of a shared one counted. A tensor takes about 20. */
     MAX_OBJECTS = 1 << 24,
 
+    /* The same for pickle_glance(). A chunk of a distributed checkpoint takes about 50. */
+    MAX_GLANCED_OBJECTS = 1 << 26,
+
     /* Python gives up pickling at a depth of some thousands. */
     MAX_NESTING = 20000,
 

@@ -13,8 +13,8 @@ void machine_refuse(const Machine *machine, const char *cause)
 
 static void count_object(Machine *machine)
 {
-    if (++machine->pushed > MAX_OBJECTS)
-        refuse_over_limit(machine->input->name, MAX_OBJECTS, "pickled objects");
+    if (++machine->pushed > machine->max_pushed)
+        refuse_over_limit(machine->input->name, machine->max_pushed, "pickled objects");
 }
 
 void machine_push(Machine *machine, Object *object)

@@ -13,6 +13,7 @@ typedef struct {
     Objects memo; /* may have gaps */
     size_t memoized;
     uint64_t pushed;
+    uint64_t max_pushed;
     uint64_t reused;
 } Machine;
 

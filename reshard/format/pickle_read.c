@@ -306,9 +306,9 @@ static int read_protocol(Cursor *input)
     return protocol;
 }
 
-static Object *run(Arena *arena, Cursor *input, Resolver resolve, void *context)
+static Object *run(Arena *arena, Cursor *input, uint64_t max_objects, Resolver resolve, void *context)
 {
-    Machine machine = {.arena = arena, .input = input};
+    Machine machine = {.arena = arena, .input = input, .max_pushed = max_objects};
     for (Opcode opcode, previous = OP_PROTO; (opcode = cursor_number(input, 1)) != OP_STOP;
          previous = opcode) {
         Object *object = opcode == OP_BINPERSID && resolve ? resolve(context, machine_pop(&machine))
@@ -328,7 +328,7 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
     int protocol = read_protocol(input);
     Arena *scratch = arena_child(arena);
     /* Most of what was built only spelled out tensors, and need not last as long as they do. */
-    Object *root = object_detach(arena, run(scratch, input, resolve, context));
+    Object *root = object_detach(arena, run(scratch, input, MAX_OBJECTS, resolve, context));
     if (!root)
         refuse_over_limit(input->name, MAX_NESTING, "levels of nested objects");
     arena_clear(scratch);
@@ -338,7 +338,7 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
 const Object *pickle_glance(Arena *arena, Cursor *input)
 {
     read_protocol(input);
-    return run(arena, input, NULL, NULL);
+    return run(arena, input, MAX_GLANCED_OBJECTS, NULL, NULL);
 }
 
 Document pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)
