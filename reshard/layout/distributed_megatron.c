@@ -292,5 +292,7 @@ void distributed_read_megatron(Distributed *saved)
     if (!object_is_none(object_get(documents.items[0], "optimizer")))
         note_optimizer(saved->checkpoint);
     saved->checkpoint->layout = &torch_dist_layout;
+    object_set(saved->arena, saved->checkpoint->given, "dialects_share_names",
+               object_bool(saved->arena, true));
     distributed_lift(saved, documents.items, (int)documents.count);
 }
