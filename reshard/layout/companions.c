@@ -67,16 +67,6 @@ static void check_complete(const Folder *folder, const Part *part)
                 folder->label, part->missing, (*param)->name);
 }
 
-static const Recipe *build_part(Arena *arena, const VirtualFile *file)
-{
-    const ShardSet *set = file->subject;
-    Writer *writer = writer_begin(arena, file->plan, set, file->place.mp);
-    Object *weights = writer_weights(writer, NULL);
-    FOR_EACH(param, set->params)
-        writer_put(writer, weights, *param, NULL);
-    return writer_finish(writer);
-}
-
 /* ---- The trainer's state ---- */
 
 static const char *trainer_name(Arena *arena, const Family *family, const Match *shard, int rank, int ranks)
@@ -172,7 +162,7 @@ void companions_place(Plan *plan, const Companions *companions)
         VirtualFile file = {.place = {.mp = rank}, .rank = arena_printf(arena, "mp=%d", rank)};
         FOR_EACH(part, companions->parts) {
             file.path = match_renumber(arena, &part->name, "rank", rank);
-            file.build = build_part;
+            file.build = writer_build_bare;
             file.subject = part->set;
             plan_add(plan, file);
         }

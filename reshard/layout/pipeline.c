@@ -155,16 +155,6 @@ static void read_pipeline(Checkpoint *checkpoint)
 
 /* ---- Placing ---- */
 
-static const Recipe *build_layer(Arena *arena, const VirtualFile *file)
-{
-    const ShardSet *set = file->subject;
-    Writer *writer = writer_begin(arena, file->plan, set, file->place.mp);
-    Object *weights = writer_weights(writer, NULL);
-    FOR_EACH(param, set->params)
-        writer_put(writer, weights, *param, NULL);
-    return writer_finish(writer);
-}
-
 static void place_layer(Plan *plan, const Pipeline *pipeline, const Layer *layer)
 {
     Arena *arena = plan->arena;
@@ -174,7 +164,7 @@ static void place_layer(Plan *plan, const Pipeline *pipeline, const Layer *layer
     for (int rank = 0; rank < plan->sizes.mp; rank++)
         plan_add(plan,
                  (VirtualFile){.path = layer_name(arena, pipeline, layer->position, rank, plan->sizes.mp),
-                               .build = build_layer,
+                               .build = writer_build_bare,
                                .subject = layer->set,
                                .place = {.mp = rank},
                                .rank = arena_printf(arena, "mp=%d", rank),

@@ -128,3 +128,13 @@ const Recipe *writer_finish(Writer *writer)
     settings_apply(arena, &writer->plan->rewrites, writer->document.root);
     return torch_write(arena, writer->document, !writer->plan->checkpoint->folder->site->options->no_crc);
 }
+
+const Recipe *writer_build_bare(Arena *arena, const VirtualFile *file)
+{
+    const ShardSet *set = file->subject;
+    Writer *writer = writer_begin(arena, file->plan, set, file->place.mp);
+    Object *weights = writer_weights(writer, NULL);
+    FOR_EACH(param, set->params)
+        writer_put(writer, weights, *param, NULL);
+    return writer_finish(writer);
+}

@@ -28,3 +28,6 @@ void writer_put(Writer *writer, Object *weights, const Param *param, const char 
 
 /* Rewrites the fields that name a size, and lays out the file. */
 const Recipe *writer_finish(Writer *writer);
+
+/* The `build` of a file that is just a state dict: that of the ShardSet which is its subject. */
+const Recipe *writer_build_bare(Arena *arena, const VirtualFile *file);

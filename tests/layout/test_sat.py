@@ -42,7 +42,7 @@ def fp32_on_the_cpu(monkeypatch):
 def build(kind, mp):
     cls, _, settings = MODELS[kind]
     args = cls.get_args(**SIZES | settings, model_parallel_size=mp, mode="inference", device="cpu", skip_init=True)
-    return cls(args).eval(), args
+    return cls(args).float().eval(), args
 
 
 def in_one_rank(function):
