@@ -151,6 +151,8 @@ void convert_checkpoint(Plan *plan)
     const char *dialect = choose_dialect(arena, &family->conversion, view->dialect);
     const char *as =
         arena_printf(arena, "as=%s%s%s", view->as, dialect ? ",dialect=" : "", dialect ? dialect : "");
+    if (family->conversion.is_whole && view->mp > 1)
+        refuse("%s holds whole tensors, so it cannot express mp=%d; leave that option out", as, view->mp);
 
     Checkpoint *target = checkpoint_add(make_up_folder(arena, folder), layout_named(family->layout), NULL);
     target->family = family;

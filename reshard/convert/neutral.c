@@ -157,11 +157,24 @@ static bool unpack(const Unpacker *unpacker, const Param *param, const NameRule 
     return true;
 }
 
+/* Matches the name, with its {layer} counted from the family's first. */
+static bool match_from_zero(Facts *facts, const char *pattern, const char *name, Match *match)
+{
+    int64_t first;
+    if (!pattern_match(pattern, name, match))
+        return false;
+    if (!object_integer(facts_get(facts, "first_layer"), &first) || first <= 0)
+        return true;
+    int64_t layer = match_number(match, "layer") - first;
+    return pattern_match(pattern, match_renumber(facts->arena, match, "layer", layer), match);
+}
+
 static void take_param(const Unpacker *unpacker, const Param *param)
 {
     Match match;
     FOR_EACH(rule, unpacker->source->family->conversion.names)
-        if (pattern_match(rule->name, param->name, &match) && applies(unpacker->facts, rule->condition) &&
+        if (match_from_zero(unpacker->facts, rule->name, param->name, &match) &&
+            applies(unpacker->facts, rule->condition) &&
             (!rule->holds.count || unpack(unpacker, param, rule, &match)))
             return;
     refuse("%s of %s has no counterpart under as=%s; if it is no weight, say so in rules=FILE with "

@@ -47,11 +47,12 @@ static void read_names(Reader *reader, const Object *value, Conversion *conversi
 
 static void read_target(Reader *reader, const Object *value, Conversion *conversion)
 {
-    read_object(reader, value, "name if dialects tag tracker");
+    read_object(reader, value, "name if whole dialects tag tracker");
     if (conversion->as)
         return;
     conversion->as = read_text(reader, read_member(reader, value, "name"));
     conversion->suits = read_expr(reader, object_get(value, "if"));
+    conversion->is_whole = read_flag(reader, object_get(value, "whole"));
     conversion->tag = optional_text(reader, value, "tag");
     conversion->tracker = conversion->tag ? optional_text(reader, value, "tracker") : NULL;
     if (object_get(value, "dialects"))

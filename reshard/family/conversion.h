@@ -44,6 +44,7 @@ typedef struct {
     /* Of a family that as= can name. */
     const char *as;
     const Expr *suits; /* whether it is the one for this model, among those of that name; NULL: always */
+    bool is_whole;     /* its files know no tensor parallelism */
     Strings dialects;  /* the first is the default */
     const char *tag;   /* the folder of its shards, or NULL */
     const char *tracker;

@@ -55,6 +55,12 @@ static Object *call_get(Facts *facts, Object **arguments)
     return object_path(arguments[0], object_text(arguments[1]));
 }
 
+static Object *call_matches(Facts *facts, Object **arguments)
+{
+    const char *text = object_text(arguments[0]);
+    return object_bool(facts->arena, text && pattern_match(object_text(arguments[1]), text, NULL));
+}
+
 /* Python pickles a member of an Enum as a call with its value. */
 static Object *call_enum(Facts *facts, Object **arguments)
 {
@@ -143,6 +149,7 @@ static const struct Function {
     {"config", "ft", "config('config.json', 'n_head')", call_config},
     {"states", "ft", "states('config.json', 'sliding_window')", call_states},
     {"get", "vt", "get(rope, 'factor')", call_get},
+    {"matches", "vp", "matches(model_type, 'gpt*')", call_matches},
     {"enum", "v", "enum(key('args.position_embedding_type'))", call_enum},
     {"tuple", "v", "tuple([window, 0])", call_tuple},
     {"has", "p", "has('*.gate.weight')", call_has},

@@ -77,9 +77,6 @@ static uint64_t fill_batches(const Plan *plan, Batches *batches)
 static void place_safetensors(Plan *plan)
 {
     Arena *arena = plan->arena;
-    if (plan->sizes.mp > 1)
-        refuse("as=hf holds whole tensors, so it cannot express mp=%d; leave that option out",
-               plan->sizes.mp);
     if (plan->view.quant)
         refuse("Hugging Face's files cannot express quant=; give mp= without as=hf, or leave it out");
     Batches batches = {0};

@@ -15,7 +15,7 @@ from benchmarks.report import Figure, Row, machine, table
 from benchmarks.workspace import Workspace
 
 # Modules with a run(workspace, only), which returns the rows whose name holds `only`.
-SUITES = ["loads", "metadata", "export", "cold", "scale", "resume"]
+SUITES = ["loads", "convert", "metadata", "export", "cold", "scale", "resume"]
 
 
 def parse_arguments() -> argparse.Namespace:
