@@ -92,12 +92,15 @@ static void read_member(Arena *arena, Parser *parser, Yaml *yaml)
     }
     skip_node(parser);
     next_event(parser);
-    if (key && event->type == YAML_SCALAR_EVENT) {
-        size_t begin = offset_of(parser, event->start_mark);
-        PUSH(arena, yaml->settings,
-             (YamlSetting){key, scalar_value(arena, event), begin, offset_of(parser, event->end_mark)});
-    }
+    size_t begin = offset_of(parser, event->start_mark);
+    bool is_list = event->type == YAML_SEQUENCE_START_EVENT;
+    Object *value = event->type == YAML_SCALAR_EVENT ? scalar_value(arena, event) : NULL;
     skip_node(parser);
+    size_t end = offset_of(parser, event->end_mark);
+    if (is_list)
+        value = object_bytes(arena, OBJECT_STRING, parser->text + begin, end - begin);
+    if (key && value)
+        PUSH(arena, yaml->settings, (YamlSetting){key, value, begin, end});
 }
 
 Yaml yaml_read(Arena *arena, const char *text, size_t size, const char *name)

@@ -1,4 +1,5 @@
-/* The settings of a YAML file: the scalars of its top-level mapping, and where in the text they stand. */
+/* The settings of a YAML file: the scalars of its top-level mapping, and where in the text they stand.
+ * A list is given as its text. */
 #pragma once
 
 #include "reshard/format/object.h"

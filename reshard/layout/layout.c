@@ -24,7 +24,8 @@ static const char *const shard_like[] = {
 
 const Layout *layout_named(const char *name)
 {
-    for (size_t i = 0; i < COUNT_OF(layouts); i++)
+    /* Of those that share a name, the general one comes last. */
+    for (size_t i = COUNT_OF(layouts); i-- > 0;)
         if (!strcmp(layouts[i]->name, name))
             return layouts[i];
     return NULL;

@@ -80,12 +80,23 @@ static bool concat_narrow(Range *range)
     return true;
 }
 
+static size_t concat_narrow_rows(RowPart *strip, size_t rows)
+{
+    const Part *part = part_at((const Concat *)strip->from, strip->offset);
+    uint64_t skip = strip->offset - part->start;
+    rows = rows_within(*strip, rows, part->recipe->size - skip);
+    if (rows)
+        *strip = (RowPart){part->recipe, skip, strip->stride, strip->run};
+    return rows;
+}
+
 static const Kind concat_kind = {
     .name = "concat",
     .verbatim = true,
     .read = read_inputs,
     .inputs = concat_inputs,
     .narrow = concat_narrow,
+    .narrow_rows = concat_narrow_rows,
 };
 
 static bool is_whole(Range range)

@@ -1,5 +1,7 @@
 #include "reshard/recipe/input.h"
 
+#include <string.h>
+
 enum { SHORT_STRIDE = 256 };
 
 bool input_from_range(Reading *reading, Range range, KernelInput *in)
@@ -28,6 +30,37 @@ static bool stage_row_by_row(Reading *reading, RowPart part, size_t rows, char *
     for (size_t row = 0; row < rows; row++, part.offset += part.stride)
         if (!range_copy(reading, row_part_span(part, 1), out + row * part.run))
             return false;
+    return true;
+}
+
+/* Follows the first rows down to the deepest node in which they are still strided runs. Returns how many. */
+static size_t narrow_rows(RowPart *part, size_t rows)
+{
+    for (;;) {
+        Range span = range_narrow(row_part_span(*part, rows));
+        part->from = span.of;
+        part->offset = span.offset;
+        size_t count = span.of->kind->narrow_rows ? span.of->kind->narrow_rows(part, rows) : 0;
+        if (!count)
+            return rows;
+        rows = count;
+    }
+}
+
+/* A strip through joined pieces lies in memory a block of rows at a time. */
+static bool stage_by_blocks(Reading *reading, RowPart part, size_t rows, char *out)
+{
+    for (size_t count; rows; rows -= count, part.offset += count * part.stride, out += count * part.run) {
+        RowPart block = part;
+        const char *bytes;
+        count = narrow_rows(&block, rows);
+        if (!range_locate(reading, row_part_span(block, count), count * block.run, &bytes))
+            return false;
+        for (size_t row = 0; bytes && row < count; row++)
+            memcpy(out + row * block.run, bytes + row * block.stride, block.run);
+        if (!bytes && !stage_row_by_row(reading, block, count, out))
+            return false;
+    }
     return true;
 }
 
@@ -68,5 +101,5 @@ bool input_from_rows(Reading *reading, RowPart part, size_t rows, KernelPart *in
         return range_copy(reading, row_part_span(part, rows), staged);
     if (MAX(part.stride, part.run) <= SHORT_STRIDE)
         return stage_with_gaps(reading, part, rows, staged);
-    return stage_row_by_row(reading, part, rows, staged);
+    return stage_by_blocks(reading, part, rows, staged);
 }

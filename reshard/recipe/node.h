@@ -36,6 +36,10 @@ typedef struct {
     /* If the range is a copy of a range of one input, turns it into that. */
     bool (*narrow)(Range *range);
 
+    /* If the first rows of `part`, at most `rows`, are strided runs of one input, turns it into those and
+     * returns their number; else returns 0. */
+    size_t (*narrow_rows)(RowPart *part, size_t rows);
+
     /* If the range is strided runs that all lie in memory, describes them; else leaves `in` without parts. */
     bool (*window)(Reading *reading, Range range, KernelInput *in);
 
@@ -79,6 +83,12 @@ KernelFloat kernel_float(const DType *dtype);
 static inline Range range_all(const Recipe *recipe)
 {
     return (Range){recipe, 0, recipe->size};
+}
+
+/* How many of the first `rows` rows of `part` end within `room` bytes of its start. */
+static inline size_t rows_within(RowPart part, size_t rows, uint64_t room)
+{
+    return part.run > room ? 0 : part.stride ? MIN(rows, (room - part.run) / part.stride + 1) : rows;
 }
 
 /* Splits off the first `size` bytes, or as many as there are. */

@@ -132,6 +132,22 @@ static bool rows_window(Reading *reading, Range range, KernelInput *in)
     return true;
 }
 
+/* A strip either runs down one of the parts, or along one of its runs. */
+static size_t rows_narrow_rows(RowPart *strip, size_t count)
+{
+    const Rows *rows = (const Rows *)strip->from;
+    const RowPart *part = rows->parts;
+    uint64_t skip = strip->offset % rows->width;
+    for (; skip >= part->run; part++)
+        skip -= part->run;
+    if (strip->run > part->run - skip)
+        return 0;
+    bool runs_down = strip->stride % rows->width == 0;
+    *strip = (RowPart){part->from, from_row(*part, strip->offset / rows->width).offset + skip,
+                       runs_down ? strip->stride / rows->width * part->stride : strip->stride, strip->run};
+    return runs_down ? count : rows_within(*strip, count, part->run - skip);
+}
+
 static void rows_describe(Range range, Hash *hash)
 {
     const Rows *rows = (const Rows *)range.of;
@@ -147,6 +163,7 @@ static const Kind rows_kind = {
     .read = rows_read,
     .inputs = rows_inputs,
     .describe = rows_describe,
+    .narrow_rows = rows_narrow_rows,
     .window = rows_window,
 };
 

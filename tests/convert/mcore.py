@@ -12,10 +12,19 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.transformer import TransformerConfig
 
-COPIED = (
-    "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization "
-    "add_bias_linear add_qkv_bias tensor_model_parallel_size pipeline_model_parallel_size"
-).split()
+COPIED = [
+    "num_layers",
+    "hidden_size",
+    "ffn_hidden_size",
+    "num_attention_heads",
+    "num_query_groups",
+    "kv_channels",
+    "normalization",
+    "add_bias_linear",
+    "add_qkv_bias",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+]
 
 
 def join(mp, pp):

@@ -136,3 +136,10 @@ def test_there_and_back(ckptfs, tmp_path, model_type):
     model = tiny(model_type)
     there = ckptfs.mount(saved(model, tmp_path), mp=2, **{"as": "deepspeed"})
     assert torch.equal(logits(opened(ckptfs.mount(there, vocab=VOCAB, **AS_HF))), logits(model))
+
+
+def test_transposing_joined_pieces(ckptfs, tmp_path):
+    """Wide enough for a read to take a strip of each matrix, across the pieces of three ranks."""
+    model = tiny("gpt2", n_embd=384, n_layer=1)
+    there = ckptfs.export(saved(model, tmp_path), mp=3, **{"as": "deepspeed"})
+    assert_same(opened(ckptfs.mount(there, vocab=VOCAB, **AS_HF)).state_dict(), model.state_dict())
