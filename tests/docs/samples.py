@@ -15,9 +15,16 @@ def copy_of(original):
     return lambda path: (shutil.copytree if Path(original).is_dir() else shutil.copy)(original, path)
 
 
+def save_hf_model(path):
+    from convert.tiny import tiny  # transformers takes seconds to import
+
+    tiny("llama").save_pretrained(path)
+
+
 # What makes each, given its path.
 SAMPLES = {
     "checkpoints": lambda path: MODEL.save_tag(path, 2),
+    "hf-model": save_hf_model,
     "tests/sample": copy_of(REPOSITORY / "tests/sample"),
     "train.py": copy_of(REPOSITORY / "tests/docs/train.py"),
     "docs/job.sbatch": copy_of(REPOSITORY / "docs/job.sbatch"),
