@@ -88,11 +88,11 @@ static Object *holder_of(Arena *arena, Object *root, const Objects *path)
 
 static void put_at(Arena *arena, Object *root, const Objects *path, Object *value, const char *label)
 {
-    Object *holder = holder_of(arena, root, path);
-    Object *last = path->items[path->count - 1];
+    Object *holder = path->items ? holder_of(arena, root, path) : NULL;
     if (!holder)
         refuse("%s: other entries leave no place for %s; restore its .metadata", label,
                path_text(arena, path, 0, path->count));
+    Object *last = path->items[path->count - 1];
     if (holder->kind == OBJECT_LIST)
         holder->items.items[last->integer] = value;
     else
