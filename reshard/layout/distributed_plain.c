@@ -88,7 +88,9 @@ static Object *holder_of(Arena *arena, Object *root, const Objects *path)
 
 static void put_at(Arena *arena, Object *root, const Objects *path, Object *value, const char *label)
 {
-    Object *holder = path->items ? holder_of(arena, root, path) : NULL;
+    if (!path->items)
+        refuse("%s has an entry with no name; restore its .metadata", label);
+    Object *holder = holder_of(arena, root, path);
     if (!holder)
         refuse("%s: other entries leave no place for %s; restore its .metadata", label,
                path_text(arena, path, 0, path->count));
