@@ -57,6 +57,7 @@ typedef struct {
     Strings optimizer_keys;           /* top-level keys that optimizer=drop sets to None */
     VECTOR(Strings) optimizer_groups; /* patterns of the tensors in each, where its state does not tell */
     Strings untrained;                /* patterns of tensors that are in none */
+    bool halves_first_group;          /* three groups are two, with each stage's first cut in the middle */
     Assignments rewrites;
     ConfigRewrites configs;
 

@@ -12,6 +12,11 @@ static void section_text(Reader *reader, Object *value, void *field)
         *text = read_text(reader, value);
 }
 
+static void section_flag(Reader *reader, Object *value, void *field)
+{
+    *(bool *)field |= read_flag(reader, value);
+}
+
 static void section_texts(Reader *reader, Object *value, void *field)
 {
     read_texts(reader, value, field);
@@ -142,6 +147,7 @@ static const struct {
     {"private", section_patterns, FIELD(private_state)},
     {"optimizer_keys", section_texts, FIELD(optimizer_keys)},
     {"optimizer_groups", section_optimizer_groups, 0},
+    {"halve_first_group", section_flag, FIELD(halves_first_group)},
     {"untrained", section_patterns, FIELD(untrained)},
     {"rewrite", section_assignments, FIELD(rewrites)},
     {"configs", section_configs, FIELD(configs)},

@@ -59,6 +59,10 @@ static Object *scalar_value(Arena *arena, const yaml_event_t *event)
         return object_string(arena, text);
     if (digits && digits <= MAX_DIGITS && !text[digits])
         return object_int(arena, strtoll(text, NULL, 0));
+    char *end;
+    double real = strtod(text, &end);
+    if (*text && !*end && !text[strspn(text, "0123456789+-.eE")])
+        return object_float(arena, real);
     if (is_one_of(text, "true", "yes", "on"))
         return object_bool(arena, true);
     if (is_one_of(text, "false", "no", "off"))

@@ -6,7 +6,7 @@
 
 typedef struct {
     const char *key;
-    Object *value;     /* an INT, BOOL, NONE or STRING, as PyYAML would read the first three */
+    Object *value;     /* an INT, FLOAT, BOOL, NONE or STRING */
     size_t begin, end; /* of the value, in bytes */
 } YamlSetting;
 

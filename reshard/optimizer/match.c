@@ -214,16 +214,27 @@ static bool fills(const Matcher *matcher, size_t unit, const Holdings *members)
     return stored == needed;
 }
 
+static bool is_halved(const Matcher *matcher)
+{
+    return matcher->family->halves_first_group && matcher->saved->groups.count == HALVED_GROUPS;
+}
+
 /* NULL unless the groups come out as the optimizer has them, empty ones aside. */
 static Holdings *apply_grouping(const Matcher *matcher, Grouping *grouping)
 {
     Arena *arena = matcher->arena;
-    size_t count = matcher->family->optimizer_groups.count + 2;
+    size_t count = matcher->family->optimizer_groups.count + HALVED_GROUPS;
     Holdings *groups = NEW_ARRAY(arena, Holdings, count);
     FOR_EACH(candidate, matcher->candidates) {
         int group = grouping(matcher->family, candidate->param);
         if (group != NO_GROUP)
             PUSH(arena, groups[group], *candidate);
+    }
+    if (is_halved(matcher) && !groups[2].count) {
+        size_t half = groups[0].count / 2;
+        groups[2] = groups[1];
+        groups[1] = (Holdings){groups[0].items + half, groups[0].count - half, 0};
+        groups[0].count = half;
     }
 
     const Units *saved = &matcher->saved->units;
@@ -274,7 +285,7 @@ Holdings *match_units(const Checkpoint *checkpoint, const StageState *stage)
                 "%s: the optimizer's groups are not of the sizes that \"optimizer_groups\" gives them; mend "
                 "that in rules=FILE",
                 stage->saved->file);
-    } else if (!is_packed) {
+    } else if (!is_packed && !is_halved(&matcher)) {
         match_shapes(&matcher);
     } else if (!(matcher.units = match_lengths(&matcher))) {
         refuse("%s: nothing tells which parameters the optimizer's flat groups hold; %s", stage->saved->file,

@@ -31,6 +31,20 @@ static bool same_pieces(const Plan *plan, const StageState *like)
     return true;
 }
 
+/* A later stage updates only part of its copy of a tied module, so a view that changes anything takes the
+ * first's. */
+static bool has_stale_copy(const Plan *plan, const StageState *like)
+{
+    if (like->optimizer->problem ||
+        (plan->sizes.pp == plan->checkpoint->sizes.pp && !plan->view.stage_bounds && same_pieces(plan, like)))
+        return false;
+    FOR_EACH(group, like->groups)
+        FOR_EACH(member, group->members)
+            if (map_get_at(&like->optimizer->trained, param_owner(member->param)) != member)
+                return true;
+    return false;
+}
+
 /* ---- A stage that holds other parameters than any of the source's ---- */
 
 static Trained renamed(Arena *arena, Trained trained, const char *name)
@@ -46,16 +60,26 @@ static Trained renamed(Arena *arena, Trained trained, const char *name)
     return trained;
 }
 
-static Groups regroup(Arena *arena, const OptimizerTarget *target)
+static void halve_first_group(Arena *arena, Group *groups)
 {
+    size_t half = groups[0].members.count / 2;
+    for (size_t i = half; i < groups[0].members.count; i++)
+        PUSH(arena, groups[1].members, groups[0].members.items[i]);
+    groups[0].members.count = half;
+}
+
+static Groups regroup(const Plan *plan, const OptimizerTarget *target)
+{
+    Arena *arena = plan->arena;
     const Optimizer *optimizer = target->like->optimizer;
     Groups all = {0};
     Map by_options = {0};
     Map seen = {0};
     FOR_EACH(options, optimizer->groups)
         PUSH(arena, all, (Group){.options = *options});
+    bool halves = plan->checkpoint->family->halves_first_group && all.count == HALVED_GROUPS;
     FOR_EACH(group, all)
-        map_set_at(arena, &by_options, group->options, group);
+        map_set_at(arena, &by_options, group->options, halves && group == all.items + 1 ? all.items : group);
     FOR_EACH(holding, target->holdings) {
         Trained *trained = map_get_at(&optimizer->trained, param_owner(holding->param));
         if (!trained || map_get_at(&seen, trained))
@@ -64,6 +88,8 @@ static Groups regroup(Arena *arena, const OptimizerTarget *target)
         Group *group = map_get_at(&by_options, trained->group);
         PUSH(arena, group->members, renamed(arena, *trained, holding->name));
     }
+    if (halves)
+        halve_first_group(arena, all.items);
 
     Groups groups = {0};
     FOR_EACH(group, all)
@@ -112,12 +138,13 @@ const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target)
                plan->checkpoint->folder->label);
 
     StagePlan *stage = NEW(plan->arena, StagePlan);
-    bool holds_the_same = same_holdings(&like->source.holdings, &target->holdings);
+    bool holds_the_same =
+        same_holdings(&like->source.holdings, &target->holdings) && !has_stale_copy(plan, like);
     *stage = (StagePlan){plan, like, holds_the_same && (like->is_shapeless || same_pieces(plan, like)),
                          .frozen = find_frozen(plan->arena, target)};
     if (!stage->is_unchanged) {
         refuse_problem(holds_the_same ? like->problem : like->optimizer->problem);
-        stage->groups = holds_the_same ? like->groups : regroup(plan->arena, target);
+        stage->groups = holds_the_same ? like->groups : regroup(plan, target);
         FOR_EACH(group, stage->groups)
             if (packing_of(like) != PACK_NONE)
                 check_packable(plan, group);

@@ -4,6 +4,9 @@
 #include "reshard/optimizer/optimizer.h"
 #include "reshard/optimizer/saved.h"
 
+/* How many groups an optimizer has whose first was halved. */
+enum { HALVED_GROUPS = 3 };
+
 /* One tensor that is shaped like its parameter. */
 typedef struct {
     Object *key;            /* "exp_avg" and the like; NULL for the master weights */
