@@ -134,6 +134,9 @@ static void read_optimizers(Checkpoint *checkpoint, Pipeline *pipeline)
                 "only one of %s and %s has optimizer state; restore the right file, or give optimizer=drop",
                 pipeline->stages[0]->names[0], source.set->names[0]);
     }
+    if (states[0] && !pipeline->shares)
+        refuse("%s has no param_shapes to tell which layers its stages held; give optimizer=drop",
+               checkpoint->folder->label);
     pipeline->states = states[0] ? states : NULL;
 }
 

@@ -37,6 +37,7 @@ typedef struct {
     Pipeline *pipeline;
     int pp;
     Share *shares;
+    const Object **shapes; /* each stage's `param_shapes` */
 } Search;
 
 static const Object *stage_root(const Search *search, int stage)
@@ -56,12 +57,10 @@ static void tie_layer(Pipeline *pipeline, size_t index)
 static Strings stage_names(const Search *search, int stage)
 {
     Strings names = {0};
-    const Object *groups = object_get(stage_root(search, stage), "param_shapes");
-    if (object_is_sequence(groups))
-        FOR_EACH(group, groups->items)
-            if (object_is_mapping(*group))
-                FOR_EACH(member, (*group)->members)
-                    PUSH(search->arena, names, value_text(search->arena, member->key));
+    if (search->shapes[stage])
+        FOR_EACH(group, search->shapes[stage]->items)
+            FOR_EACH(member, (*group)->members)
+                PUSH(search->arena, names, value_text(search->arena, member->key));
     return names;
 }
 
@@ -208,12 +207,11 @@ static void share_by_sizes(Search *search)
 static void search_shares(void *argument)
 {
     Search *search = argument;
-    const Object *root = stage_root(search, 0);
-    if (!object_is_none(object_get(root, "param_shapes")))
+    if (search->shapes[0])
         share_by_names(search);
     else if (search->pp == 1)
         search->shares[0].end = search->pipeline->layers.count;
-    else if (!object_is_none(object_get(root, "optimizer")))
+    else if (!object_is_none(object_get(stage_root(search, 0), "optimizer")))
         share_by_sizes(search);
     else
         return;
@@ -224,7 +222,14 @@ void pipeline_find_shares(Checkpoint *checkpoint, Pipeline *pipeline)
 {
     Arena *arena = checkpoint->folder->arena;
     int pp = checkpoint->sizes.pp;
-    Search search = {arena, checkpoint, pipeline, pp, NEW_ARRAY(arena, Share, (size_t)pp)};
+    Search search = {arena,
+                     checkpoint,
+                     pipeline,
+                     pp,
+                     NEW_ARRAY(arena, Share, (size_t)pp),
+                     NEW_ARRAY(arena, const Object *, (size_t)pp)};
+    for (int stage = 0; stage < pp; stage++)
+        search.shapes[stage] = optimizer_param_shapes(checkpoint, pipeline->stages[stage], stage);
     Error error;
     pipeline->tied_key = "embed";
     if (attempt(search_shares, &search, &error))

@@ -40,6 +40,9 @@ typedef struct {
 /* How much a pickled optimizer trains, for finding out which layers are its stage's. Not for ZeRO. */
 OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file);
 
+/* A stage's `param_shapes` as a list of dicts, for the same purpose; NULL if it has none. */
+const Object *optimizer_param_shapes(Checkpoint *checkpoint, const ShardSet *set, int stage);
+
 typedef struct StageState StageState;
 
 /* Claims the folder's ZeRO files, and sets the checkpoint's `optimizer` and, under ZeRO, its `dp`. Refuses

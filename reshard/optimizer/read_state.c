@@ -35,6 +35,14 @@ OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file)
     return (OptimizerSize){elements, true};
 }
 
+const Object *optimizer_param_shapes(Checkpoint *checkpoint, const ShardSet *set, int stage)
+{
+    const Shard *zero = set->shards;
+    if (checkpoint->folder->with_optimizer && zero_find(checkpoint))
+        zero = zero_open(checkpoint, set, stage, false)[0]->shards;
+    return zero_param_shapes(checkpoint->folder->arena, set->shards, zero);
+}
+
 /* ---- Across stages ---- */
 
 static bool same_options(const Object *a, const Object *b)

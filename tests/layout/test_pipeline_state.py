@@ -99,7 +99,8 @@ def test_pipeline_module_loads_every_family(ckptfs, tmp_path):
 class Trained:
     """A model of pipeline_models with the Adam state of its family's job, cut from whole moments."""
 
-    def __init__(self, model, zero=False, embeddings_count=False):
+    def __init__(self, model, zero=False, embeddings_count=False, is_old=False):
+        self.is_old = is_old  # param_shapes is one dict, in the ZeRO files
         self.model, self.zero, self.embeddings_count = model, zero, embeddings_count
         self.shapes = model.shapes()
         self.embedding, self.head = min(self.shapes), model.norm + 1
@@ -160,12 +161,15 @@ class Trained:
             return {
                 shard_name(number): state | {"optimizer": {"optimizer_state_dict": adam, "fp32_groups_flat": masters}}
             }
-        state["param_shapes"] = [
+        shapes = [
             {name: self.values("m", at, key, mp, 0, False).shape for name, at, key in group} for _, group in groups
         ]
         zero = {"base_optimizer_state": adam, "single_partition_of_fp32_groups": masters, "zero_stage": 1}
         zero_name = f"zero_pp_rank_0_mp_rank_{number:02d}_optim_states.pt"
-        return {shard_name(number): state, zero_name: {"optimizer_state_dict": zero}}
+        if self.is_old:
+            merged = {name: shape for group in shapes for name, shape in group.items()}
+            return {shard_name(number): state, zero_name: {"optimizer_state_dict": zero, "param_shapes": merged}}
+        return {shard_name(number): state | {"param_shapes": shapes}, zero_name: {"optimizer_state_dict": zero}}
 
     def save(self, folder, mp, bounds):
         self.model.save(folder, mp, len(bounds) - 1)
@@ -185,6 +189,7 @@ TRAINED = {
     "bloom-fused": Trained(Pipe("bloom", blocks=5)),
     "fork-zero": Trained(Pipe("megatron-deepspeed", kv_heads=6, gated=True, tied=False), zero=True),
     "neox-zero": Trained(Pipe("gpt-neox", blocks=5, summed=True), zero=True),
+    "neox-old-zero": Trained(Pipe("gpt-neox", summed=True, tied=False), zero=True, is_old=True),
     "neox-fused": Trained(Pipe("gpt-neox", summed=True, tied=False)),
 }
 
