@@ -106,6 +106,7 @@ static int serve(Run *run)
         served = session_serve(session, &error);
     }
     session_close(session);
+    lease_stop_watching();
     return served ? 0 : command_refuse(&error);
 }
 
@@ -158,6 +159,8 @@ static int run_run(Call *call)
             show_errors(&run.lease);
     }
     lease_end(&run.lease);
+    program_release_signals();
+    lease_await_daemon(&run.lease);
     return program_mimic(status);
 }
 

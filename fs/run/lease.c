@@ -144,20 +144,39 @@ static Outcome unmount_if_unused(const Lease *lease)
 
 void lease_end(Lease *lease)
 {
-    /* A scheduler kills what a job leaves behind, and with it what the cache has pending. */
-    if (unmount_if_unused(lease) == UNMOUNTED)
-        lock_byte(lease, DAEMON, F_RDLCK);
+    if (unmount_if_unused(lease) != UNMOUNTED)
+        close(take_fd(&lease->lock));
+}
+
+void lease_await_daemon(Lease *lease)
+{
+    if (lease->lock < 0)
+        return;
+    lock_byte(lease, DAEMON, F_RDLCK);
     close(take_fd(&lease->lock));
 }
+
+/* ---- In the daemon ---- */
+
+/* Unmounting makes the daemon exit, which must wait until the files are removed too. */
+static pthread_mutex_t unmounting = PTHREAD_MUTEX_INITIALIZER;
 
 static void *watch(void *argument)
 {
     const Lease *lease = argument;
+    Outcome outcome = IN_USE;
     /* The gate comes first everywhere else, so the users' byte is let go before it is asked for. */
-    while (lock_byte(lease, USERS, F_WRLCK) && lock_byte(lease, USERS, F_UNLCK) &&
-           unmount_if_unused(lease) == IN_USE)
-        continue;
+    while (outcome == IN_USE && lock_byte(lease, USERS, F_WRLCK) && lock_byte(lease, USERS, F_UNLCK)) {
+        pthread_mutex_lock(&unmounting);
+        outcome = unmount_if_unused(lease);
+        pthread_mutex_unlock(&unmounting);
+    }
     return NULL;
+}
+
+void lease_stop_watching(void)
+{
+    pthread_mutex_lock(&unmounting);
 }
 
 bool lease_watch(Lease *lease, Error *error)

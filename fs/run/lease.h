@@ -24,9 +24,14 @@ typedef struct {
 bool lease_begin(Lease *lease, const char *identity, bool *must_mount, Error *error);
 void lease_admit(const Lease *lease);
 
-/* Gives it up. The last to do so unmounts and, unless files are still open, waits for the daemon. */
+/* Gives it up. The last to do so unmounts. */
 void lease_end(Lease *lease);
+
+/* Call it next. If that has unmounted, with no file left open, waits for the daemon to write the cache and
+ * exit: a scheduler kills what a job leaves behind. */
+void lease_await_daemon(Lease *lease);
 
 /* For a daemon forked under the gate, which has closed `lock`: starts the thread that unmounts once
  * no lease is left. The lease must last until the process exits. */
 bool lease_watch(Lease *lease, Error *error);
+void lease_stop_watching(void); /* for good, just before exiting */

@@ -27,14 +27,28 @@ static bool is_from_keyboard(const siginfo_t *info)
     return info->si_code == SI_KERNEL && (info->si_signo == SIGINT || info->si_signo == SIGQUIT);
 }
 
-int program_run(char *const *words)
+static sigset_t awaited_signals(void)
 {
     sigset_t awaited;
-    sigset_t before;
     sigemptyset(&awaited);
     sigaddset(&awaited, SIGCHLD);
     for (size_t i = 0; i < COUNT_OF(passed_on); i++)
         sigaddset(&awaited, passed_on[i]);
+    return awaited;
+}
+
+void program_release_signals(void)
+{
+    sigset_t awaited = awaited_signals();
+    while (sigtimedwait(&awaited, NULL, &(struct timespec){0}) > 0)
+        continue; /* these were meant for the program */
+    sigprocmask(SIG_UNBLOCK, &awaited, NULL);
+}
+
+int program_run(char *const *words)
+{
+    sigset_t awaited = awaited_signals();
+    sigset_t before;
     sigprocmask(SIG_BLOCK, &awaited, &before);
 
     pid_t parent = getpid();

@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     script = "".join(commands_for("cluster.md", __file__))
     make_samples(folder, script)
     slurm = Path(__file__).with_name("slurm.sh")
-    output = run_in_sandbox(f". '{slurm}'\n{script}\n{NOTHING_IS_LEFT}", folder, **OPEN_MPI)
+    output = run_in_sandbox(f"exec 2>&1\n. '{slurm}'\n{script}\n{NOTHING_IS_LEFT}", folder, **OPEN_MPI)
     (folder / "output").write_text(output)
     return folder
 
@@ -42,6 +42,7 @@ def test_ranks_load_their_shards_from_one_folder(folder, launcher):
 def test_srun_divides_an_export(folder):
     MODEL.assert_shards(folder / "checkpoints-mp8/global_step100", 8)
     assert sorted(os.listdir(folder / "checkpoints-mp8")) == ["global_step100", "latest"]
+    assert (folder / "output").read_text().count("it is the last") == 1
 
 
 def test_mpirun_divides_warming(ckptfs, folder):
