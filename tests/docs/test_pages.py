@@ -47,7 +47,7 @@ def test_links_lead_somewhere(name):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page(name))
     for file, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
         target = page_path(name).parent / (file or name)
-        assert target.exists()
+        assert target.exists(), file
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

@@ -1,10 +1,11 @@
 """Run a shell script as the administrator of a throw-away copy of this machine.
 
-It has its own processes, its own loopback network and nothing else, an empty /mnt and /run, and overlays on
+It has its own processes, its own loopback network and nothing else, its own /mnt and /run, and overlays on
 /usr, /etc and /var. Whatever it starts, mounts or installs is gone when it ends. Other folders are the real ones.
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,11 +27,12 @@ for folder in usr etc var; do
     mount -t overlay overlay /$folder -o lowerdir=/$folder,upperdir=$layer/upper,workdir=$layer/work
 done
 mount -t tmpfs tmpfs /mnt
-mkdir /mnt/{ckpt,mp1,mp2,mp4,mp8} /run/lock
+mkdir /run/lock
 mkdir -p /var/cache/ckptfs && mount -t tmpfs tmpfs /var/cache/ckptfs
 : > /etc/fstab
 rm -f /etc/dpkg/dpkg.cfg.d/* # a container image tells dpkg to leave out manuals
 ip link set lo up
+rm -f /var/lib/man-db/auto-update # indexing them all is slow
 sudo() { "$@"; }
 """
 
@@ -38,13 +40,15 @@ sudo() { "$@"; }
 def run_in_sandbox(script, folder, *, installed=True, timeout=240, **variables):
     """Runs it in `folder`, demands that every command succeeds, and returns its stdout.
 
-    `python` and `torchrun` are those of the tests, and if `installed`, so is `ckptfs`.
+    `python` and `torchrun` are those of the tests, and if `installed`, so is `ckptfs`. The folders in /mnt that it
+    names are there, unless it makes them itself.
     """
     install = f"install '{BINARY}' /usr/local/bin/ckptfs" if installed else "rm -f /usr/{,local/}bin/ckptfs"
+    points = " ".join(name for name in re.findall(r"/mnt/[\w-]+", script) if not re.search(f"mkdir.* {name}", script))
     isolate = ["unshare", "--mount", "--net", "--pid", "--kill-child", "--mount-proc"]
     path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/sbin:/usr/bin:{os.environ['PATH']}"
     with tempfile.NamedTemporaryFile("w", suffix=".sh") as file:
-        file.write(f"{ISOLATE}\n{install}\nset -x\n{script}\n")
+        file.write(f"{ISOLATE}\n{install}\nmkdir -p /mnt {points}\nset -x\n{script}\n")
         file.flush()
         result = subprocess.run(
             [*isolate, "bash", "-euo", "pipefail", file.name],
