@@ -10,6 +10,11 @@ typedef struct {
     size_t copied;
 } Editor;
 
+static const char *key_of(const Setting *setting)
+{
+    return setting->path + (*setting->path == '+');
+}
+
 static void replace(Editor *editor, size_t begin, size_t end, const char *text)
 {
     Arena *arena = editor->arena;
@@ -20,7 +25,7 @@ static void replace(Editor *editor, size_t begin, size_t end, const char *text)
 
 static void add_setting(Editor *editor, const Yaml *yaml, const Setting *setting)
 {
-    const char *text = arena_printf(editor->arena, "\"%s\": %s%s\n%*s", setting->path,
+    const char *text = arena_printf(editor->arena, "\"%s\": %s%s\n%*s", key_of(setting),
                                     json_write_compact(editor->arena, setting->value),
                                     yaml->is_flow ? "," : "", (int)yaml->first_column, "");
     replace(editor, yaml->first_key, yaml->first_key, text);
@@ -34,7 +39,7 @@ static const Recipe *edit_file(Arena *arena, const YamlFile *file, const Setting
         add_setting(&editor, &file->yaml, setting);
     FOR_EACH(old, file->yaml.settings)
         FOR_EACH(setting, *settings)
-            if (!strcmp(old->key, setting->path) && !object_equal(old->value, setting->value) &&
+            if (!strcmp(old->key, key_of(setting)) && !object_equal(old->value, setting->value) &&
                 old->begin >= editor.copied)
                 replace(&editor, old->begin, old->end,
                         arena_printf(arena, "%s%s", old->begin == old->end ? " " : "",
@@ -54,9 +59,10 @@ void plan_rewrite_yaml(Plan *plan, const Neighbour *folder, const Settings *sett
     Settings additions = {0};
     bool changes = false;
     FOR_EACH(setting, *settings) {
-        const Object *old = object_get(folder->content, setting->path);
-        changes |= !old || !object_equal(old, setting->value);
-        if (!old)
+        const Object *old = object_get(folder->content, key_of(setting));
+        bool is_added = !old && *setting->path == '+';
+        changes |= is_added || (old && !object_equal(old, setting->value));
+        if (is_added)
             PUSH(plan->arena, additions, *setting);
     }
     if (!changes)
