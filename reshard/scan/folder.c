@@ -9,7 +9,10 @@
 #include "reshard/format/json.h"
 #include "reshard/scan/access.h"
 
-enum { MAX_CONFIG_SIZE = 16 << 20 };
+enum {
+    MAX_CONFIG_SIZE = 16 << 20,
+    SHARD_END = 16 << 10, /* at each end of a shard; enough for the pickle and the directory of a small one */
+};
 
 /* ---- Names ---- */
 
@@ -135,6 +138,17 @@ Source *folder_open_source(Folder *folder, const char *path)
     return source;
 }
 
+static void prefetch_ends(const Source *source)
+{
+    uint64_t size = (uint64_t)source_stat(source)->st_size;
+    uint64_t end = size < SHARD_END ? size : SHARD_END;
+    if (size == 0)
+        return;
+    source_prefetch(source, 0, end);
+    source_prefetch(source, size - end, end);
+}
+
+/* All are opened before any is parsed, so that the waits for slow storage overlap. */
 ShardSet *folder_open_shards(Folder *folder, const char *const *paths, int ranks)
 {
     Arena *arena = folder->arena;
@@ -145,8 +159,12 @@ ShardSet *folder_open_shards(Folder *folder, const char *const *paths, int ranks
     for (int rank = 0; rank < ranks; rank++) {
         Source *source = folder_open_source(folder, paths[rank]);
         set->names[rank] = source_name(source);
-        set->shards[rank] =
-            (Shard){paths[rank], source, torch_read(arena, recipe_source(arena, source), set->names[rank])};
+        set->shards[rank] = (Shard){.file = paths[rank], .source = source};
+        prefetch_ends(source);
+    }
+    for (int rank = 0; rank < ranks; rank++) {
+        Shard *shard = &set->shards[rank];
+        shard->document = torch_read(arena, recipe_source(arena, shard->source), set->names[rank]);
     }
     return set;
 }
