@@ -15,9 +15,11 @@ from megatron.core.models.gpt.gpt_model import GPTModel
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from layout.megatron_models import TAG, Job, shard_path
+from support.docs import commands_for
 from support.models import noise
 from support.mounts import contents
 from support.ranks import run_ranks
+from support.sandbox import needs_root, run_in_sandbox
 from support.trees import assert_same, load
 
 VOCAB, MULTIPLE = 50, 4
@@ -221,3 +223,17 @@ def test_optimizer_state_needs_dropping(ckptfs, tmp_path):
     assert load(shard_path(ckptfs.mount(source, optimizer="drop").path, Job()))["optimizer"] is None
     (source / TAG / "metadata.json").unlink()
     ckptfs.refuses(source, "metadata.json", "finish the download or the save", optimizer="drop")
+
+
+@needs_root
+def test_the_commands_in_the_manual(dense, tmp_path):
+    (tmp_path / "checkpoints").symlink_to(dense)
+    job = Job(mp=4, pp=2)
+    listed = run_in_sandbox("".join(commands_for("distributed.md", __file__)), tmp_path)
+    assert listed.split() == sorted(job.folder(*place) for place in job.places())
+
+
+def test_inspect_and_verify(ckptfs, dense):
+    assert "family      megatron" in ckptfs.run("inspect", dense).stdout
+    ckptfs.run("verify", dense)
+    ckptfs.run("verify", dense, ckptfs.export(dense, mp=4, pp=2))
