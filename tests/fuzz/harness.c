@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "reshard/format/pickle.h"
+#include "tests/faults/view_digest.h"
 
 typedef struct {
     Arena *arena;
@@ -24,6 +25,22 @@ void require(bool condition, const char *what)
         return;
     fprintf(stderr, "finding: %s\n", what);
     abort();
+}
+
+static void remove_folder(void *folder)
+{
+    remove_tree(folder);
+}
+
+/* A level down, so that what the engine looks for above a checkpoint is not there either. */
+const char *scratch_folder(Arena *arena)
+{
+    char *outer = arena_strdup(arena, "/dev/shm/ckptfs-fuzz-XXXXXX");
+    require(mkdtemp(outer), "cannot make a folder");
+    arena_defer(arena, remove_folder, outer);
+    const char *inner = arena_printf(arena, "%s/input", outer);
+    require(mkdir(inner, 0700) == 0, "cannot make a folder");
+    return inner;
 }
 
 static bool touch_storage(void *context, Object *object, const char *path)
@@ -64,7 +81,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     Error error;
     input_accepted = false;
     if (!attempt(run_target, &run, &error))
-        require(!input_accepted || strstr(error.message, "the limit"), error.message);
+        require(!input_accepted || strstr(error.message, "the limit") ||
+                    strstr(error.message, "its CRC-32 is"),
+                error.message);
     arena_free(run.arena);
     return 0;
 }

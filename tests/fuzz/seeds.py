@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import sys
+import tempfile
 import warnings
 import zipfile
 from pathlib import Path
@@ -15,6 +16,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from format import samples
 from format.samples import packed, records, saved
+from fuzz import trees
+from support.mounts import REPOSITORY, contents
 
 
 def small_objects():
@@ -72,7 +75,43 @@ def dcp_seeds():
     return [pickle.dumps(metadata, protocol) for protocol in (2, 4)]
 
 
+def options_seeds():
+    lists = [
+        "mp=4,pp=2,vpp=2,ep=2,dp=3,stages=0:1:2:3:6,dtype=bf16,optimizer=drop",
+        "tp=2,quant=int8,bits=4,groups=8,extra_grouping=off,as=megatron,dialect=local",
+        r"family=glm,rules=a\,b.json,qkv=blocks,heads=4,kv_heads=2,vocab=67,vocab_multiple=8,replicas=mean",
+        "cache=all,cache_max=40G,cache_dir=c,device=cuda:1,crc=off,io=cached,save=s,ro,x-systemd.automount",
+    ]
+    return [text.encode() for text in [*lists, "mp4-pp2-bf16", "mp8-int8-bits=4-groups=2", "mp1-as=hf"]]
+
+
+def rules_seeds():
+    """The built-in families, each as a user's own, and a file that only adds."""
+    added = {"facts": {"heads": "2 * mp"}, "tensors": [{"match": "*.up.weight", "axis": 0, "sections": [1, 2]}]}
+    return [json.dumps(added).encode(), *(path.read_bytes() for path in REPOSITORY.glob("reshard/family/rules/*"))]
+
+
+def cache_seeds():
+    return [bytes([kind, 9, 0, 0, 255]) for kind in range(12)]
+
+
+def view_seeds():
+    for options, save in trees.SOURCES:
+        with tempfile.TemporaryDirectory() as folder:
+            save(Path(folder))
+            files = {name: unchecked(data) for name, data in contents(folder).items()}
+        yield b"\n==> ".join([options.encode(), *(name.encode() + b"\n" + data for name, data in files.items())])
+
+
+def unchecked(data):
+    return without_crcs(data) if data.startswith(b"PK") and data.count(b"PK\5\6") == 1 else data
+
+
 SEEDS = {
+    "options": options_seeds,
+    "rules": rules_seeds,
+    "cache": cache_seeds,
+    "view": view_seeds,
     "dcp": dcp_seeds,
     "torch": torch_seeds,
     "pickle": pickle_seeds,

@@ -1,0 +1,44 @@
+/* The input is a user's rules file: it is loaded, then its facts and rules are worked out over a small model.
+ */
+#include "reshard/family/catalog.h"
+#include "reshard/format/json.h"
+#include "reshard/model/cut.h"
+#include "tests/fuzz/harness.h"
+
+static const char DOCUMENT[] =
+    "{\"iteration\": 7, \"mp_world_size\": 2, \"args\": {\"num_attention_heads\": 4}}";
+
+static const Sighting tensors[] = {
+    {"word_embeddings.weight", FLOAT16, {2, {16, 8}}},
+    {"transformer.layers.0.attention.query_key_value.weight", FLOAT16, {2, {12, 8}}},
+    {"transformer.layers.0.attention.dense.weight", FLOAT16, {2, {8, 4}}},
+    {"transformer.layers.10.adapter.up.weight", FLOAT32, {2, {6, 8}}},
+    {"gain", FLOAT32, {0, {0}}},
+};
+
+void fuzz(Arena *arena, const char *bytes, size_t size)
+{
+    const Catalog *catalog = catalog_parse(arena, "input", bytes, size, NULL);
+    const Family *family = catalog->own ? catalog->own : catalog_find(catalog, "deepspeed");
+    Evidence evidence = {.document = json_read(arena, DOCUMENT, strlen(DOCUMENT), "document", NULL)};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
+        PUSH(arena, evidence.tensors, tensors[i]);
+    Facts facts = {.arena = arena, .definitions = &family->facts, .evidence = &evidence};
+    facts_give_count(&facts, "mp", 2);
+    facts_give_count(&facts, "source_mp", 2);
+
+    facts_evaluate(&facts, family->detect);
+    checks_failure(&family->require, &facts);
+    checks_failure(&family->limits, &facts);
+    FOR_EACH(rewrite, family->rewrites)
+        facts_evaluate(&facts, rewrite->value);
+    FOR_EACH(tensor, evidence.tensors) {
+        Cut cut =
+            cut_from_rule(family_rule(family, &facts, tensor->name), &facts, tensor->name, &tensor->shape);
+        const Logical *piece = logical_zeros(arena, tensor->dtype, &tensor->shape);
+        const Logical *whole =
+            cut_join(arena, &cut, (const Logical *[]){piece, piece}, 2, REPLICAS_FIRST, tensor->name);
+        require(shape_equal(&cut_piece(arena, &cut, whole, 1, 2)->shape, &tensor->shape),
+                "a piece changed its shape");
+    }
+}

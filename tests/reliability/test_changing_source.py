@@ -1,0 +1,120 @@
+"""The source changes under a reader: an open file gives its original bytes or an error, never a mixture."""
+
+import errno
+import os
+import shutil
+import threading
+
+import pytest
+
+from support.models import Gpt, shard_name
+from support.mounts import contents
+
+OLD, NEW = Gpt(hidden=192, seed=1), Gpt(hidden=192, seed=2)
+STEP = 1 << 16
+
+
+def truncate(path, _):
+    os.truncate(path, path.stat().st_size // 2 + 123)
+
+
+def rewrite_in_place(path, new):
+    with path.open("r+b") as file:
+        file.write(new.read_bytes())
+
+
+def rewrite_with_old_times(path, new):
+    before = path.stat()
+    rewrite_in_place(path, new)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace(path, new):
+    os.replace(shutil.copy(new, path.with_name(".next")), path)
+
+
+def delete(path, _):
+    path.unlink()
+
+
+def assert_original_or_error(fd, original):
+    """Reads on past any error, and returns whether there was none. A short read must be followed by one."""
+    offset, whole = 0, True
+    while offset < len(original):
+        try:
+            data = os.pread(fd, STEP, offset)
+        except OSError as error:
+            assert error.errno in (errno.EIO, errno.ESTALE)
+            offset, whole = offset + STEP, False
+        else:
+            assert data and data == original[offset : offset + len(data)]
+            offset += len(data)
+    return whole
+
+
+@pytest.fixture(scope="module")
+def new_source(tmp_path_factory):
+    return NEW.save(tmp_path_factory.mktemp("new"), 2)
+
+
+@pytest.mark.parametrize("view", [{"mp": 1}, {"mp": 1, "dtype": "bf16", "io": "cached"}], ids=["plain", "computed"])
+@pytest.mark.parametrize(
+    ("change", "survives"),
+    [(truncate, False), (rewrite_in_place, False), (rewrite_with_old_times, False), (replace, True), (delete, True)],
+)
+def test_an_open_file_never_gives_a_mixture(ckptfs, tmp_path, new_source, view, change, survives):
+    source = OLD.save(tmp_path, 2)
+    original = contents(ckptfs.export(source, **view))[shard_name(0)]
+    mount = ckptfs.mount(source, **view)
+    with open(mount / shard_name(0), "rb", buffering=0) as file:
+        assert file.read(4096) == original[:4096]
+        change(source / shard_name(1), new_source / shard_name(1))
+        assert assert_original_or_error(file.fileno(), original) == survives
+
+        for rank in range(2):
+            replace(source / shard_name(rank), new_source / shard_name(rank))
+        assert contents(mount) == contents(ckptfs.export(new_source, **view))
+        assert_original_or_error(file.fileno(), original)
+
+
+def test_readers_race_a_writer_that_truncates(ckptfs, tmp_path):
+    """Touching a mapping past the new end raises SIGBUS in whichever thread does it; the daemon must live."""
+    source = OLD.save(tmp_path, 2)
+    shard = source / shard_name(1)
+    whole = shard.read_bytes()
+    original = contents(ckptfs.export(source, mp=1, dtype="fp32"))[shard_name(0)]
+    mount = ckptfs.mount(source, mp=1, dtype="fp32", cache="off")
+    for round_ in range(30):
+        shard.write_bytes(whole)
+        with open(mount / shard_name(0), "rb", buffering=0) as file:
+            cutter = threading.Timer(round_ * 0.0002, os.truncate, (shard, 1000))
+            cutter.start()
+            assert_original_or_error(file.fileno(), original)
+            cutter.join()
+    assert mount.daemon.poll() is None
+
+
+def test_storage_that_fails_gives_errors_and_no_zeros(ckptfs, tmp_path):
+    """The source is itself a mount, whose daemon dies: from then on its pages cannot be had."""
+    lower = ckptfs.mount(OLD.save(tmp_path / "lower", 1), mp=2, io="cached", cache="off")
+    original = contents(ckptfs.export(OLD.save(tmp_path / "twin", 2), mp=1))[shard_name(0)]
+    mount = ckptfs.mount(lower.path, mp=1, cache="off")
+    with open(mount / shard_name(0), "rb", buffering=0) as file:
+        assert file.read(100) == original[:100]
+        lower.kill()
+        assert not assert_original_or_error(file.fileno(), original)
+    assert mount.daemon.poll() is None
+
+
+def test_a_bad_tag_does_not_take_the_others_down(ckptfs, tmp_path):
+    model = Gpt()
+    for tag in ("step1", "step2", "step3"):
+        model.save_tag(tmp_path, 2, tag=tag)
+    (tmp_path / "step2" / shard_name(1)).write_bytes(b"PK\3\4 and no more")
+    mount = ckptfs.mount(tmp_path, mp=3)
+    assert sorted(os.listdir(mount)) == ["latest", "step1", "step2", "step3"]
+    with pytest.raises(OSError, match="Input/output"):
+        os.listdir(mount / "step2")
+    assert f"step2/{shard_name(1)}" in mount.errors()
+    model.assert_shards(mount / "step1", 3)
+    model.assert_shards(mount / "step3", 3)
