@@ -108,6 +108,7 @@ def pipeline(generator, folder):
 def meta_llama(generator, folder):
     dialect = generator.choice(["llama2", "llama3"])
     sizes = divisors(llama.KV_HEADS)
+    folder.mkdir()
     llama.save(folder, dialect, generator.choice(sizes[1:]))
     mp = generator.choice(sizes)
     return {"mp": mp}, lambda view: llama.assert_shards(view, dialect, mp)
