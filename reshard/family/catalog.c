@@ -14,9 +14,10 @@ static const RulesFile *parse_file(Arena *arena, const char *name, const char *t
 {
     RulesFile *file = NEW(arena, RulesFile);
     file->name = name;
+    file->phrases = NEW(arena, Map);
     file->root = json_read(arena, text, size, name, &file->lines);
     Reader reader = {.arena = arena, .file = file};
-    read_object(&reader, file->root, NULL);
+    check_sections(&reader);
     if (object_get(file->root, "family"))
         read_text(&reader, object_get(file->root, "family"));
     return file;

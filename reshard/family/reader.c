@@ -5,10 +5,28 @@
 
 #include "reshard/family/pattern.h"
 
+/* What a value means in any family. */
+typedef struct {
+    const char *place;
+    const Expr *expr;   /* once it has been read as one */
+    Strings neighbours; /* the files that `expr` reads */
+} Phrase;
+
+static Phrase *phrase_of(const Reader *reader, const Object *value)
+{
+    Phrase *phrase = map_get_at(reader->file->phrases, value);
+    if (!phrase) {
+        size_t line = (size_t)map_get_at(&reader->file->lines, value);
+        phrase = NEW(reader->arena, Phrase);
+        phrase->place = arena_printf(reader->arena, "%s:%zu", reader->file->name, line ? line : 1);
+        map_set_at(reader->arena, reader->file->phrases, value, phrase);
+    }
+    return phrase;
+}
+
 const char *reader_place(const Reader *reader, const Object *value)
 {
-    size_t line = (size_t)map_get_at(&reader->file->lines, value);
-    return arena_printf(reader->arena, "%s:%zu", reader->file->name, line ? line : 1);
+    return phrase_of(reader, value)->place;
 }
 
 void reader_refuse(const Reader *reader, const Object *value, const char *format, ...)
@@ -96,24 +114,28 @@ int read_choice(const Reader *reader, const Object *value, const char *const *ch
     reader_refuse(reader, value, "\"%s\" is not one of:%s", object_text(value), known.items);
 }
 
-static void check_names(Reader *reader, const Expr *expr, const char *place)
+static void check_names(Reader *reader, const Expr *expr, Phrase *phrase)
 {
     if (expr->kind == EXPR_FACT)
-        PUSH(reader->arena, *reader->uses, (FactUse){expr->name, place});
+        PUSH(reader->arena, *reader->uses, (FactUse){expr->name, phrase->place});
     if (expr->kind == EXPR_CALL)
-        facts_check_call(reader->arena, expr, place, &reader->family->neighbours);
+        facts_check_call(reader->arena, expr, phrase->place, &phrase->neighbours);
     FOR_EACH(operand, expr->operands)
-        check_names(reader, *operand, place);
+        check_names(reader, *operand, phrase);
 }
 
 const Expr *read_expr(Reader *reader, Object *value)
 {
     if (!object_text(value))
         return value ? expr_constant(reader->arena, value) : NULL;
-    const char *place = reader_place(reader, value);
-    const Expr *expr = expr_parse(reader->arena, object_text(value), place);
-    check_names(reader, expr, place);
-    return expr;
+    Phrase *phrase = phrase_of(reader, value);
+    if (!phrase->expr) {
+        phrase->expr = expr_parse(reader->arena, object_text(value), phrase->place);
+        check_names(reader, phrase->expr, phrase);
+    }
+    FOR_EACH(path, phrase->neighbours)
+        PUSH(reader->arena, reader->family->neighbours, *path);
+    return phrase->expr;
 }
 
 static void read_one_or_more(const Reader *reader, const Object *value, Strings *texts,

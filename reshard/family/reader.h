@@ -7,6 +7,7 @@ typedef struct {
     const char *name;
     Object *root;
     Map lines;
+    Map *phrases; /* by the address of a value: a base is read for every family, but parsed once */
 } RulesFile;
 
 typedef struct {
@@ -61,6 +62,9 @@ void read_configs(Reader *reader, const Object *value, ConfigRewrites *configs);
 
 /* Adds the "convert" section to `field`, a Conversion. */
 void read_conversion(Reader *reader, Object *value, void *field);
+
+/* Refuses a file that is anything but an object of known sections. */
+void check_sections(const Reader *reader);
 
 /* Adds the current file's sections to the family. */
 void read_sections(Reader *reader);

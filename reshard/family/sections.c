@@ -163,15 +163,18 @@ static const struct {
     {"quant_rows", section_own_patterns, FIELD(quant_rows)},
 };
 
-void read_sections(Reader *reader)
+void check_sections(const Reader *reader)
 {
     Buffer keys = {0};
     for (size_t i = 0; i < COUNT_OF(sections); i++)
         buffer_printf(reader->arena, &keys, "%s%s", i ? " " : "", sections[i].key);
-    const Object *root = read_object(reader, reader->file->root, keys.items);
+    read_object(reader, reader->file->root, keys.items);
+}
 
+void read_sections(Reader *reader)
+{
     for (size_t i = 0; i < COUNT_OF(sections); i++) {
-        Object *value = object_get(root, sections[i].key);
+        Object *value = object_get(reader->file->root, sections[i].key);
         if (value && sections[i].read)
             sections[i].read(reader, value, (char *)reader->family + sections[i].field);
     }
