@@ -32,9 +32,18 @@ static int64_t derive_rows(Plan *plan, int64_t stored)
     return stored % step == 0 && rows == round_up(stored - step + 1, multiple * plan->sizes.mp) ? rows : 0;
 }
 
-static void check_rows(Plan *plan, const Param *param, int64_t rows)
+static int64_t stored_rows(const Plan *plan, const Param *table)
 {
-    int64_t stored = param->whole->shape.size[plan->cuts[param->index].axis];
+    return table->whole->shape.size[plan->cuts[table->index].axis];
+}
+
+static void check_rows(Plan *plan, const Param *param, const Param *first, int64_t rows)
+{
+    int64_t stored = stored_rows(plan, param);
+    if (rows && stored != stored_rows(plan, first))
+        refuse("%s and %s of %s differ in their number of rows, so they cannot be padded as one vocabulary; "
+               "give one of them a rule without \"vocab\" in rules=FILE",
+               first->name, param->name, plan->checkpoint->folder->label);
     int64_t vocab = facts_count(&plan->facts, "vocab");
     if (stored < vocab)
         refuse("%s of %s has %" PRId64 " rows, too few for a vocabulary of %" PRId64
@@ -56,7 +65,7 @@ int64_t plan_vocabulary(Plan *plan)
         return 0;
 
     const Param *first = tables.items[0];
-    int64_t stored = first->whole->shape.size[plan->cuts[first->index].axis];
+    int64_t stored = stored_rows(plan, first);
     int64_t rows = derive_rows(plan, stored);
     if (!rows)
         plan_notice(plan,
@@ -65,7 +74,7 @@ int64_t plan_vocabulary(Plan *plan)
                     plan->checkpoint->folder->label, stored);
     int64_t resize = rows == stored ? 0 : rows;
     FOR_EACH(table, tables)
-        check_rows(plan, *table, resize);
+        check_rows(plan, *table, first, resize);
     facts_give_count(&plan->facts, "padded_vocab", rows ? rows : stored);
     return resize;
 }
