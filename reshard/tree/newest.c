@@ -45,6 +45,11 @@ static bool is_subfolder(const Folder *folder, const char *name)
     return folder_name(folder, name) && folder_name(folder, name)->kind == NAME_FOLDER;
 }
 
+static bool has_file(const Folder *folder, const char *name)
+{
+    return folder_name(folder, name) && folder_name(folder, name)->kind == NAME_FILE;
+}
+
 static const char *tracked_tag(Arena *arena, const Folder *folder, const char *tracker)
 {
     const char *tag = read_tracker(arena, folder, tracker);
@@ -54,6 +59,9 @@ static const char *tracked_tag(Arena *arena, const Folder *folder, const char *t
         const char *iteration = arena_printf(arena, "iter_%07llu", strtoull(tag, NULL, 10));
         if (is_subfolder(folder, iteration))
             return iteration;
+        /* Megatron on DeepSpeed writes both trackers, and only DeepSpeed's names the folder. */
+        if (tracker != trackers[1] && has_file(folder, trackers[1]))
+            return tracked_tag(arena, folder, trackers[1]);
     }
     refuse("%s%s names the tag \"%s\", but there is no such folder beside it; restore the tag, or mend the "
            "tracker",
@@ -68,7 +76,7 @@ static bool is_closed(const char *folder)
 static const char *search(Arena *arena, const Folder *scanned, int depth)
 {
     for (size_t i = 0; i < COUNT_OF(trackers); i++)
-        if (folder_name(scanned, trackers[i]) && folder_name(scanned, trackers[i])->kind == NAME_FILE)
+        if (has_file(scanned, trackers[i]))
             return tracked_tag(arena, scanned, trackers[i]);
 
     Folder *folder = folder_list(arena, scanned->site, scanned->path, scanned->relative);

@@ -35,6 +35,12 @@ def test_a_root_with_a_tracker(ckptfs, tmp_path, tracker, tag):
     model.assert_shards(mount / tag, 3)
 
 
+def test_both_trackers_as_megatron_on_deepspeed_writes_them(ckptfs, tmp_path):
+    model = Gpt(version=3)
+    (model.save_tag(tmp_path, 2, "global_step100") / "latest_checkpointed_iteration.txt").write_text("100")
+    model.assert_shards(ckptfs.mount(tmp_path, mp=3) / "global_step100", 3)
+
+
 def test_every_tag_is_resharded_from_its_own_size(ckptfs, tmp_path):
     old, new = Gpt(seed=1), Gpt(seed=2)
     old.save_tag(tmp_path, 4, "global_step1")
