@@ -158,3 +158,11 @@ def test_the_manuals_way_back_to_floats(ckptfs, tmp_path, quant, bits):
     for name, weight in want.items():
         step = weight.abs().max().item() / (2 ** (bits - 1) - 1) if name.endswith(LINEARS) else 0
         torch.testing.assert_close(got[name], weight, rtol=0, atol=step)
+
+
+def test_an_int8_source_keeps_each_ranks_scales_and_its_size(ckptfs, tmp_path):
+    source = ckptfs.export(Gpt().save(tmp_path, 4), mp=2, quant="int8")
+    again = ckptfs.export(source, mp=2)
+    for rank in range(2):
+        assert_same(load(again / shard_name(rank)), load(source / shard_name(rank)))
+    ckptfs.refuses(source, "quant_scales", mp=1)
