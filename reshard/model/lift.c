@@ -40,10 +40,23 @@ static bool is_opaque(Arena *scratch, const Param *param)
 {
     if (param->pieces)
         return param->stored && object_as_tensor(param->stored[0])->flags;
-    bool found = object_is_exotic_tensor(param->stored[0]);
-    object_walk(scratch, param->stored[0], note_storage, &found);
+    const Object *stored = param->stored[0];
+    if (param->rule && param->rule->axis && !object_is_none(stored))
+        return true;
+    bool found = object_is_exotic_tensor(stored);
+    object_walk(scratch, stored, note_storage, &found);
     arena_clear(scratch);
     return found;
+}
+
+/* A view's rank gets one source rank's copy, so what differs, a NumPy array say, would be lost. */
+static void check_objects_agree(const Param *param)
+{
+    for (int rank = 1; rank < param->ranks; rank++)
+        if (!object_equal(param->stored[0], param->stored[rank]))
+            refuse("%s is no tensor, and differs between %s and %s; if each rank may keep its own, say "
+                   "\"copies\": \"own\" in rules=FILE",
+                   param->name, param->files[0], param->files[rank]);
 }
 
 static void lift_tensor(Arena *arena, Param *param, Facts *facts, Replicas replicas)
@@ -85,6 +98,8 @@ void model_lift(Arena *arena, Model *model, const Family *family, Facts *facts, 
                    "own, say "
                    "\"copies\": \"own\" in rules=FILE",
                    param->name, param->files[0]);
+        if (!param->pieces && !is_own)
+            check_objects_agree(param);
 
         if (!param->pieces)
             param->cut = (Cut){.axis = NOT_CUT, .copies = COPIES_OWN};

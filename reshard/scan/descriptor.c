@@ -24,8 +24,25 @@ static void parse_candidate(void *argument)
     probe->json = json_read(probe->arena, probe->text, probe->size, probe->file, NULL);
 }
 
-/* The file's content if it looks like a descriptor. One that is not JSON, or not ours to read, is just
- * another file; a failing disk is refused. */
+/* To pass over a mistyped descriptor would lose its `version`, and with it the layout of QKV. */
+static const Object *parse_if_descriptor(Probe *probe)
+{
+    Error error;
+    if (!strstr(probe->text, "\"checkpoints\""))
+        return NULL;
+    if (attempt(parse_candidate, probe, &error)) {
+        bool has_sign = object_text(object_get(probe->json, "type")) || object_get(probe->json, "mp_size");
+        return has_sign && object_get(probe->json, "checkpoints") ? probe->json : NULL;
+    }
+    if (error.code == ENOMEM)
+        refuse_with(&error);
+    if (strstr(probe->text, "\"type\"") && strstr(probe->text, "\"version\""))
+        refuse("%s; it looks like a DeepSpeed descriptor, so mend it or move it away", error.message);
+    return NULL;
+}
+
+/* The file's content if it looks like a descriptor. One that is not ours to read is just another file; a
+ * failing disk is refused. */
 static const Object *probe_file(Arena *arena, const Folder *folder, const char *file)
 {
     Resolved resolved;
@@ -35,13 +52,7 @@ static const Object *probe_file(Arena *arena, const Folder *folder, const char *
         (access(resolved.path, R_OK) && errno == EACCES))
         return NULL;
     const Recipe *bytes = recipe_source(arena, source_open(arena, resolved.path, file));
-    Probe probe = {arena, file, recipe_load(arena, bytes), recipe_size(bytes), NULL};
-    Error error;
-    if (strstr(probe.text, "\"checkpoints\"") && !attempt(parse_candidate, &probe, &error) &&
-        error.code == ENOMEM)
-        refuse_with(&error);
-    return object_text(object_get(probe.json, "type")) && object_get(probe.json, "checkpoints") ? probe.json
-                                                                                                : NULL;
+    return parse_if_descriptor(&(Probe){arena, file, recipe_load(arena, bytes), recipe_size(bytes), NULL});
 }
 
 /* DeepSpeed takes the paths as written, from the job's working folder. Checkpoints get moved, so they are
@@ -84,8 +95,8 @@ static bool is_inference_type(const Object *json, const char *name)
 {
     const char *type = object_text(object_get(json, "type"));
     if (!type || !object_get(json, "checkpoints"))
-        refuse("%s is not a DeepSpeed descriptor, which has \"type\" and \"checkpoints\"; give the folder of "
-               "the shards instead",
+        refuse("%s is not a DeepSpeed descriptor, which has \"type\" and \"checkpoints\"; mend it, or give "
+               "a folder of shards without it",
                name);
     bool is_inference = !strcasecmp(type, "bloom") || !strcasecmp(type, "ds_model");
     if (!is_inference && strcasecmp(type, "Megatron") != 0)
@@ -146,8 +157,9 @@ static int count_ranks(Arena *arena, const Descriptor *descriptor)
     int64_t ranks = files;
     if (!files)
         return 1;
-    if ((size && !object_integer(size, &ranks)) || ranks <= 0 ||
-        (descriptor->is_inference ? files % ranks : files != ranks))
+    if (size && !object_integer(size, &ranks))
+        refuse("%s: \"%s\" must be a whole number, without quotes", descriptor->file, key);
+    if (ranks <= 0 || (descriptor->is_inference ? files % ranks : files != ranks))
         refuse("%s lists %zu shards, but its %s is %s; list every rank, or mend the size", descriptor->file,
                descriptor->shards.count, key, value_text(arena, size));
     return (int)ranks;

@@ -4,6 +4,7 @@ import json
 import os
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,6 +53,21 @@ def no_sign_of_the_layout(folder):
     save_files(folder, ({"module": Gpt().shard(4, rank)} for rank in range(4)))
 
 
+def arrays_in_the_weights(name, ranks):
+    def damage(folder):
+        states = Gpt().states(4)
+        for rank, state in enumerate(states):
+            state["module"][name] = np.full(3, rank in ranks)
+        save_files(folder, states)
+
+    return damage
+
+
+def descriptor_beside(opening):
+    listed = json.dumps([shard_name(rank) for rank in range(4)])
+    return lambda folder: (folder / "ds.json").write_text(f'{opening} "version": 2.0, "checkpoints": {listed}}}')
+
+
 def stale_tracker(folder):
     remove(0, 1, 2, 3)(folder)
     Gpt().save_tag(folder, 2, "global_step1")
@@ -84,6 +100,10 @@ DAMAGE = {
     "tensor missing": (edit_weights(lambda shard: shard.pop(DENSE)), [THIRD, DENSE]),
     "tensor of another type": (edit_weights(lambda shard: shard.update({DENSE: shard[DENSE].float()})), [THIRD, DENSE]),
     "tensor of another shape": (edit_weights(lambda shard: shard.update({DENSE: shard[DENSE][1:]})), [THIRD, DENSE]),
+    "an array for a weight": (arrays_in_the_weights(DENSE, ranks=[]), [DENSE, "cannot be cut"]),
+    "arrays that differ": (arrays_in_the_weights("counts", ranks=[2]), ["counts", THIRD, "rules="]),
+    "descriptor with a typo": (descriptor_beside('{"type": "Megatron",,'), ["ds.json:1", "descriptor"]),
+    "descriptor with no type": (descriptor_beside('{"mp_size": 4,'), ["ds.json", "type"]),
     "layout unknown": (no_sign_of_the_layout, ["qkv="]),
     "bare weights": (lambda folder: Gpt(key=None).save(folder, 4), ["qkv="]),
     "version from the future": (lambda folder: Gpt(extra={"checkpoint_version": 4.0}).save(folder, 4), ["qkv="]),
@@ -126,6 +146,7 @@ DESCRIPTORS = {
     "no list": ({"checkpoints": None}, ["checkpoints"]),
     "empty list": ({"checkpoints": []}, ["checkpoints"]),
     "wrong size": ({"mp_size": 3}, ["mp_size"]),
+    "size in quotes": ({"mp_size": "2"}, ["mp_size", "quotes"]),
     "one shard twice": ({"checkpoints": [shard_name(0)] * 2}, [shard_name(0)]),
 }
 
