@@ -133,7 +133,7 @@ def test_the_samples_bytes_are_pinned(ckptfs, view):
 
 
 def test_the_demo_shows_three_shards_and_unmounts(tmp_path):
-    shown = output("env", f"TMPDIR={tmp_path}", REPOSITORY / "scripts" / "demo")
+    shown = output("env", f"TMPDIR={tmp_path}", REPOSITORY / "scripts/demo")
     assert DIGESTS["mp3"] in shown
     assert shard_name(2) in shown
     assert not is_mounted(next(line.split()[-1] for line in shown.splitlines() if "fusermount3" in line))
