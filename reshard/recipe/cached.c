@@ -11,7 +11,10 @@
 #include "reshard/recipe/once.h"
 #include "reshard/recipe/runtime.h"
 
-enum { SMALL_READ = CHUNK / 4 }; /* too little to compute a whole chunk for */
+enum {
+    SMALL_READ = CHUNK / 4, /* too little to compute a whole chunk for */
+    BAND_CHUNKS = BAND / CHUNK,
+};
 
 typedef struct {
     Recipe node;
@@ -37,9 +40,12 @@ static CacheEntry entry_of(const Reading *reading, const Unit *unit)
     return (CacheEntry){reading->runtime->cache, unit->key, unit->node.size};
 }
 
-static Range chunk_range(const Unit *unit, uint64_t index)
+/* How many chunks from this one on are best computed together. */
+static size_t band_length(const Unit *unit, uint64_t index)
 {
-    return (Range){unit->content, index * CHUNK, chunk_size(unit->node.size, index)};
+    if (!(unit->node.traits & WANTS_BANDS))
+        return 1;
+    return MIN(BAND_CHUNKS - index % BAND_CHUNKS, howmany(unit->node.size, CHUNK) - index);
 }
 
 /* Whether this reading goes through the cache for this unit; looks for its entry the first time. */
@@ -68,11 +74,50 @@ static bool compute(Reading *reading, Range range, Output *out)
     return ok;
 }
 
-static bool compute_chunk(Reading *reading, const Unit *unit, uint64_t index, void *memory)
+static bool compute_chunks(Reading *reading, const Unit *unit, uint64_t first, size_t count, void *memory)
 {
+    Range range = {unit->content, first * CHUNK, MIN(count * CHUNK, unit->node.size - first * CHUNK)};
     Output out = output_into(memory);
-    return reading_goes_on(reading) && compute(reading, chunk_range(unit, index), &out) &&
-           reading_check(reading);
+    return reading_goes_on(reading) && compute(reading, range, &out) && reading_check(reading);
+}
+
+static Chunk *place_chunk(const Reading *reading, const Unit *unit, uint64_t index)
+{
+    return ring_place(reading->runtime->ring, unit->first_chunk + index, chunk_size(unit->node.size, index));
+}
+
+static Chunk *try_claim_chunk(const Reading *reading, const Unit *unit, uint64_t index)
+{
+    Chunk *chunk = place_chunk(reading, unit, index);
+    if (chunk && once_try_claim(&chunk->state))
+        return chunk;
+    chunk_release(chunk);
+    return NULL;
+}
+
+/* Computes a chunk that the caller has claimed, and with it those of its band that are free. */
+static bool compute_claimed(Reading *reading, const Unit *unit, uint64_t index, Chunk *claimed)
+{
+    Chunk *chunks[BAND_CHUNKS] = {claimed};
+    size_t count = 1;
+    for (; count < band_length(unit, index); count++) {
+        chunks[count] = try_claim_chunk(reading, unit, index + count);
+        if (!chunks[count])
+            break;
+    }
+    if (count == 1)
+        return compute_chunks(reading, unit, index, 1, claimed->bytes);
+
+    SCRATCH_SCOPE;
+    char *band = scratch_take(count * CHUNK, reading->error);
+    bool ok = band && compute_chunks(reading, unit, index, count, band);
+    for (size_t i = 0; ok && i < count; i++)
+        memcpy(chunks[i]->bytes, band + i * CHUNK, chunk_size(unit->node.size, index + i));
+    for (size_t i = 1; i < count; i++) {
+        once_finish(&chunks[i]->state, ok);
+        chunk_release(chunks[i]);
+    }
+    return ok;
 }
 
 static bool load_chunk(Reading *reading, Unit *unit, uint64_t index, void *memory)
@@ -91,11 +136,10 @@ static bool load_chunk(Reading *reading, Unit *unit, uint64_t index, void *memor
  * done. */
 static Chunk *obtain_chunk(Reading *reading, Unit *unit, uint64_t index, bool waits)
 {
-    Chunk *chunk =
-        ring_place(reading->runtime->ring, unit->first_chunk + index, chunk_size(unit->node.size, index));
+    Chunk *chunk = place_chunk(reading, unit, index);
     if (chunk && (waits ? once_claim(&chunk->state) : once_try_claim(&chunk->state)))
         once_finish(&chunk->state, load_chunk(reading, unit, index, chunk->bytes) ||
-                                       compute_chunk(reading, unit, index, chunk->bytes));
+                                       compute_claimed(reading, unit, index, chunk));
     if (chunk && chunk->state == ONCE_DONE)
         return chunk;
     chunk_release(chunk);
@@ -104,10 +148,29 @@ static Chunk *obtain_chunk(Reading *reading, Unit *unit, uint64_t index, bool wa
 
 /* ---- Storing ---- */
 
+/* The store has a band of its own: a reader must never wait for a chunk that so humble a thread has claimed.
+ */
 typedef struct {
     Reading *reading;
     const Unit *unit;
+    char *band;
+    uint64_t band_end; /* it holds the chunks before this one, each at its place in a whole band */
 } Storing;
+
+static bool compute_for_store(Storing *storing, uint64_t index, void *out)
+{
+    const Unit *unit = storing->unit;
+    if (!(unit->node.traits & WANTS_BANDS))
+        return compute_chunks(storing->reading, unit, index, 1, out);
+    char *place = storing->band + index % BAND_CHUNKS * CHUNK;
+    if (index >= storing->band_end) {
+        storing->band_end = index + band_length(unit, index);
+        if (!compute_chunks(storing->reading, unit, index, storing->band_end - index, place))
+            return false;
+    }
+    memcpy(out, place, chunk_size(unit->node.size, index));
+    return true;
+}
 
 static bool fill_for_store(void *context, uint64_t index, void *out)
 {
@@ -118,7 +181,14 @@ static bool fill_for_store(void *context, uint64_t index, void *out)
     if (found)
         memcpy(out, chunk->bytes, chunk_size(unit->node.size, index));
     chunk_release(chunk);
-    return found || compute_chunk(storing->reading, unit, index, out);
+    return found || compute_for_store(storing, index, out);
+}
+
+static bool write_entry(Reading *reading, const Unit *unit, const CacheEntry *entry)
+{
+    SCRATCH_SCOPE;
+    Storing storing = {reading, unit, scratch_take(BAND, reading->error), 0};
+    return storing.band && cache_entry_write(entry, fill_for_store, &storing);
 }
 
 static void store(Reading *reading, Range range)
@@ -127,8 +197,7 @@ static void store(Reading *reading, Range range)
     if (!unit->has_key)
         unit->has_key = key_by_content(reading, range_all(unit->content), true, &unit->key);
     CacheEntry entry = entry_of(reading, unit);
-    unit->stored = unit->has_key && (cache_entry_exists(&entry) ||
-                                     cache_entry_write(&entry, fill_for_store, &(Storing){reading, unit}));
+    unit->stored = unit->has_key && (cache_entry_exists(&entry) || write_entry(reading, unit, &entry));
     /* An interrupted job is run again, and must stay the only one. */
     if (!unit->stored && !reading_goes_on(reading))
         return;

@@ -13,5 +13,5 @@ static inline Range row_part_span(RowPart part, uint64_t rows)
     return (Range){part.from, part.offset, (rows - 1) * part.stride + part.run};
 }
 
-/* Those rows, which together are about a step at most. */
+/* Those rows, which together are about a band at most. */
 bool input_from_rows(Reading *reading, RowPart part, size_t rows, KernelPart *in);

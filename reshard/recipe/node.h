@@ -56,6 +56,7 @@ enum {
     HAS_RECORD = 2,
     IS_COMPUTED = 4,
     IS_UNSETTLED = 8, /* a source could change without its times showing it */
+    WANTS_BANDS = 16, /* a short range costs nearly as much as a BAND */
 };
 
 struct Recipe {

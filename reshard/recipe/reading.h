@@ -8,6 +8,7 @@
 
 enum {
     STEP = 256 << 10,      /* bytes that are worked on at a time, to stay in the CPU's cache */
+    BAND = 1 << 20,        /* the same for a transpose, which visits every row of its input each time */
     SHORTEST_PIECE = 1024, /* less than this is quicker to copy than to point to */
     MAX_PIECES = 1000,     /* under IOV_MAX, with room for a sink's own */
     MAX_HELD = 16,

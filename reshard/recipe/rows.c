@@ -99,10 +99,12 @@ static bool rows_read(Reading *reading, Range range, Output *out)
 {
     const Rows *rows = (const Rows *)range.of;
     bool long_runs = rows->width / rows->count >= LONG_RUN && !reading->runtime->gathers_on_device;
-    if (long_runs || rows->width > STEP)
+    bool banded = range.of->traits & WANTS_BANDS;
+    uint64_t step = banded ? BAND : STEP;
+    if ((long_runs && !banded) || rows->width > step)
         return read_runs(reading, range, out);
     while (range.size) {
-        Range block = take_rows(&range, STEP / rows->width);
+        Range block = take_rows(&range, step / rows->width);
         if (!(block.size < rows->width ? read_runs(reading, block, out) : gather_rows(reading, block, out)))
             return false;
     }

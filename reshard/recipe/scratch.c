@@ -8,7 +8,7 @@
 #ifdef __SANITIZE_ADDRESS__
 enum { STACK_SIZE = 0 };
 #else
-enum { STACK_SIZE = 2 << 20 };
+enum { STACK_SIZE = 4 << 20 };
 #endif
 enum { CACHE_LINE = 64 };
 

@@ -1,9 +1,6 @@
 /* [batch][rows][columns] as [batch][columns][rows]. A line is a row of the result: a column of the input. */
 #include "reshard/recipe/input.h"
 
-/* The more lines a tile has, the more is used of each cache line of the input. */
-enum { TILE = 2 * STEP };
-
 typedef struct {
     Recipe node;
     const Recipe *input;
@@ -69,7 +66,7 @@ static bool transpose_read(Reading *reading, Range range, Output *out)
     const Transpose *self = (const Transpose *)range.of;
     if (self->item >= SHORTEST_PIECE)
         return visit_items(range, read_visited, &(Destination){reading, out});
-    return read_items(reading, range, out, self->item, TILE / self->item, transpose_items);
+    return read_items(reading, range, out, self->item, BAND / self->item, transpose_items);
 }
 
 static bool transpose_inputs(Range range, Visit *visit, void *context)
@@ -120,7 +117,7 @@ const Recipe *recipe_transpose(Arena *arena, const Recipe *input, uint64_t batch
     if (input->size == 0 || rows == 1 || columns == 1)
         return input;
     Transpose *self = NEW_NODE(arena, Transpose, &transpose_kind, input->size);
-    self->node.traits = item < SHORTEST_PIECE ? IS_COMPUTED : 0;
+    self->node.traits = item < SHORTEST_PIECE ? IS_COMPUTED | WANTS_BANDS : 0;
     self->input = node_adopt(&self->node, input);
     self->rows = rows;
     self->columns = columns;

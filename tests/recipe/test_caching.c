@@ -48,6 +48,31 @@ static void the_same_weights_in_another_layout_share_an_entry(void **state)
     assert_in_range(runtime_cache_bytes(runtime), before, before + KIB);
 }
 
+/* It is larger than the ring, so the store finds some chunks and computes the rest. */
+static void a_transposed_unit_is_right_from_whichever_chunk_a_band_begins(void **state)
+{
+    (void)state;
+    enum { ROWS = 4999, COLUMNS = 4001, BYTES = 2 * ROWS * COLUMNS, PART = 300 * KIB };
+    const char *bytes = random_bytes(BYTES);
+    write_file("a", bytes, BYTES);
+    char *expected = arena_alloc(arena, BYTES, 1);
+    for (size_t row = 0; row < ROWS; row++)
+        for (size_t column = 0; column < COLUMNS; column++)
+            memcpy(expected + 2 * (column * ROWS + row), bytes + 2 * (row * COLUMNS + column), 2);
+
+    for (int mount = 0; mount < 2; mount++) {
+        restart((RuntimeOptions){.cache = CACHE_AUTO});
+        const Recipe *unit =
+            recipe_cached(arena, recipe_transpose(arena, open_file("a"), 1, ROWS, COLUMNS, 2));
+        for (size_t end = BYTES, size; end; end -= size) {
+            size = end < PART ? end : PART;
+            assert_reads(unit, end - size, size, expected + end - size);
+        }
+        runtime_flush(runtime);
+    }
+    assert_int_equal(stats.bytes_computed, 0);
+}
+
 /* The recipes differ in one parameter each, and many in nothing else, not even their size. */
 static void every_parameter_is_part_of_the_key(void **state)
 {
@@ -110,6 +135,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         FIXTURE_TEST(many_readers_and_the_store_compute_a_unit_once),
         FIXTURE_TEST(the_same_weights_in_another_layout_share_an_entry),
+        FIXTURE_TEST(a_transposed_unit_is_right_from_whichever_chunk_a_band_begins),
         FIXTURE_TEST(every_parameter_is_part_of_the_key),
         FIXTURE_TEST(warming_stores_more_units_than_the_queue_holds),
     };
