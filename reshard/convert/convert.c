@@ -65,11 +65,13 @@ static const char *choose_dialect(Arena *arena, const Conversion *conversion, co
 
 /* ---- Making up the checkpoint ---- */
 
-/* The source's folder, without its configuration files or the options that describe its tensors. */
-static Folder *make_up_folder(Arena *arena, const Folder *source)
+/* The source's folder, without its configuration files or the options that describe its tensors. Whole
+ * tensors are never padded, whatever the source's job did. */
+static Folder *make_up_folder(Arena *arena, const Folder *source, const Conversion *conversion)
 {
     Options *options = arena_copy(arena, source->site->options, sizeof *options);
-    options->source = (SourceOptions){.vocab_multiple = options->source.vocab_multiple};
+    options->source =
+        (SourceOptions){.vocab_multiple = conversion->is_whole ? 0 : options->source.vocab_multiple};
     Site *site = arena_copy(arena, source->site, sizeof *site);
     site->options = options;
     Folder *folder = NEW(arena, Folder);
@@ -154,10 +156,11 @@ void convert_checkpoint(Plan *plan)
     if (family->conversion.is_whole && view->mp > 1)
         refuse("%s holds whole tensors, so it cannot express mp=%d; leave that option out", as, view->mp);
 
-    Checkpoint *target = checkpoint_add(make_up_folder(arena, folder), layout_named(family->layout), NULL);
+    Checkpoint *target = checkpoint_add(make_up_folder(arena, folder, &family->conversion),
+                                        layout_named(family->layout), NULL);
     target->family = family;
     Facts facts = facts_of_traits(arena, family, neutral);
-    facts_give_count(&facts, "vocab_multiple", folder->site->options->source.vocab_multiple);
+    facts_give_count(&facts, "vocab_multiple", target->folder->site->options->source.vocab_multiple);
     if (dialect) {
         facts_give(&facts, "dialect", object_string(arena, dialect));
         object_set(arena, target->given, "dialect", object_string(arena, dialect));

@@ -194,6 +194,7 @@ static Facts whole_facts(Arena *arena, const Checkpoint *source)
                  (Sighting){(*param)->name, (*param)->whole->dtype, (*param)->whole->shape});
     Facts facts = checkpoint_facts(arena, source, source->family, &source->sizes);
     facts.evidence = evidence;
+    facts_give(&facts, "drops_padding", object_bool(arena, true));
     return facts;
 }
 

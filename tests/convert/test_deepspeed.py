@@ -8,7 +8,7 @@ import torch
 
 from convert.tiny import VOCAB, assert_logits, logits, opened, saved, tiny
 from support.judges import deepspeed_load
-from support.models import Gpt, shard_name
+from support.models import Gpt, save_files, shard_name
 from support.mounts import listing
 from support.trees import assert_same, load
 
@@ -113,6 +113,35 @@ def test_settings_that_the_files_lack_are_asked_for(ckptfs, tmp_path):
 def test_a_setting_that_no_map_knows_is_refused(ckptfs, tmp_path):
     root = save_run(tmp_path / "run", tiny("gpt2"), "step1", args=Namespace(**ARGS, apply_layernorm_1p=True))
     ckptfs.refuses(root, "apply_layernorm_1p", vocab=VOCAB, **AS_HF)
+
+
+def test_sat_is_gpt2_unless_its_norms_come_after(ckptfs, tmp_path):
+    model = tiny("gpt2")
+    weights = megatron_weights(model, 0, VOCAB)
+    module = {"transformer." + name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
+    save_files(tmp_path / "1", [{"module": module}])
+    (tmp_path / "model_config.json").write_text(json.dumps({"layernorm_order": "post"}))
+    ckptfs.refuses(tmp_path, "layernorm_order is post", **AS_HF)
+
+    (tmp_path / "model_config.json").write_text(json.dumps({"num_attention_heads": HEADS}))
+    rules = tmp_path / "rules.json"
+    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'gelu_new'"}}))
+    assert_logits(logits(opened(ckptfs.mount(tmp_path, rules=rules, vocab=VOCAB, **AS_HF))), logits(model))
+
+
+def test_modelscopes_residual_is_read_from_its_configuration(ckptfs, tmp_path):
+    root = save_run(tmp_path / "run", tiny("gpt2"), "model", args=Namespace(**ARGS))
+    (root / "configuration.json").write_text(json.dumps({"model": {"type": "novel"}}))
+    (root / "config.json").write_text(json.dumps({"apply_residual_connection_post_layernorm": True}))
+    ckptfs.refuses(root, "residual_after_norm=true", vocab=VOCAB, **AS_HF)
+
+
+def test_a_flat_folder_of_quantized_rows_as_hf(ckptfs, tmp_path):
+    model = tiny("gpt2").half()
+    root = save_run(tmp_path / "run", model, "step1", args=Namespace(**ARGS))
+    flat = ckptfs.export(root / "step1", quant="row8")
+    again = opened(ckptfs.mount(flat, vocab=VOCAB, **AS_HF), dtype=torch.float16)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0.01)
 
 
 def test_a_tensor_that_no_map_knows_is_refused(ckptfs, tmp_path):

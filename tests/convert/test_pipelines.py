@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from argparse import Namespace
 from collections import defaultdict
 from enum import Enum
@@ -121,6 +122,19 @@ def save_neox(root, model, **config):
 def test_gpt_neox(ckptfs, tmp_path, changes, config):
     model = tiny("gpt_neox", **changes)
     assert_is(ckptfs.mount(save_neox(tmp_path, model, **config), vocab=VOCAB, **AS_HF), model)
+
+
+def test_biases_that_may_be_summed_are_not_taken_for_copies(ckptfs, tmp_path):
+    """The ranks' terms are equal, so no check of replicas would notice."""
+    model = tiny("gpt_neox")
+    shutil.rmtree(save_neox(tmp_path, model, **{"gpt-j-residual": True}) / "global_step7/configs")
+    facts = {"position_kind": "'rotary'", "rotary_base": 50, "rotary_fraction": 0.5, "norm_eps": 1e-3}
+    facts |= {"activation": "'gelu'", "parallel_residual": True}
+    rules = tmp_path / "rules.json"
+    rules.write_text(json.dumps({"facts": facts}))
+    ckptfs.refuses(tmp_path, "gpt_j_residual", rules=rules, vocab=VOCAB, **AS_HF)
+    rules.write_text(json.dumps({"facts": facts | {"gpt_j_residual": True}}))
+    assert_is(ckptfs.mount(tmp_path, rules=rules, vocab=VOCAB, **AS_HF), model)
 
 
 def test_local_attention_is_refused(ckptfs, tmp_path):

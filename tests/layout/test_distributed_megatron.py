@@ -195,6 +195,9 @@ def test_transformer_engine_names(ckptfs, tmp_path, dense):
     for old, new in fused.items():
         local = {name.replace(old, new): value for name, value in local.items()}
     assert_same(te, local, ordered=False)
+    assert (
+        load(shard_path(ckptfs.mount(dense, dialect="te").path, Job()))["args"].transformer_impl == "transformer_engine"
+    )
     ckptfs.refuses(dense, "dialect=llama2", "te local", dialect="llama2")
 
     run = Run(experts=4, args={"transformer_impl": "transformer_engine", "moe_grouped_gemm": True})

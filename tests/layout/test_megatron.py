@@ -51,6 +51,12 @@ def test_legacy_qkv_follows_the_checkpoint_version(ckptfs, tmp_path, version):
     check(ckptfs, tmp_path, Megatron("legacy", layers=1, version=version), Job(mp=2), Job(), Job(mp=3))
 
 
+def test_megatron_deepspeed_has_blocks_at_version_3(ckptfs, tmp_path):
+    model = Megatron("legacy", layers=1, version=0, args={"ds_sequence_parallel_fpdt": False})
+    root = model.save(tmp_path, Job(mp=2), lambda state, _: state.update(checkpoint_version=3.0))
+    assert_same(load(shard_path(ckptfs.mount(root, mp=1), Job()))["model"], model.chunk(Job(), 0, 0, 0))
+
+
 @pytest.mark.parametrize("names", ["local", "legacy"])
 def test_virtual_stages(ckptfs, tmp_path, names):
     check(ckptfs, tmp_path, Megatron(names), Job(mp=2, pp=2, vpp=3), Job(), Job(pp=3, vpp=2), Job(mp=3, pp=2))
@@ -101,6 +107,14 @@ def test_no_row_is_dropped_on_a_doubtful_vocabulary_size(ckptfs, tmp_path, args)
     state = load(shard_path(mount, Job()))
     assert len(state["model"]["embedding.word_embeddings.weight"]) == state["args"].padded_vocab_size == 64
     assert "vocab=" in mount.log()
+
+
+def test_as_does_not_drop_the_token_that_the_null_tokenizer_adds(ckptfs, tmp_path):
+    args = {"tokenizer_type": "NullTokenizer", "vocab_size": 49, "norm_epsilon": 1e-5, "bias_gelu_fusion": True}
+    root = Megatron(layers=1, args=args).save(tmp_path, Job())
+    ckptfs.refuses(root, "does not record vocab", **{"as": "megatron"})
+    view = ckptfs.mount(root, vocab=50, **{"as": "megatron"})
+    assert load(view / "release/mp_rank_00/model_optim_rng.pt")["args"].vocab_size == 50
 
 
 def test_private_state_comes_from_the_nearest_source_rank(ckptfs, tmp_path):

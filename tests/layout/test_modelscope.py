@@ -184,6 +184,25 @@ def test_gpt_moe(ckptfs, tmp_path, kind, saved, mp):
     assert_moe(mount, kind, mp)
 
 
+def test_gpt_moe_without_experts_is_not_taken_for_early_megatron(ckptfs, tmp_path):
+    """Its `iteration` would otherwise be a sign of blocks."""
+
+    def files(mp):
+        states = ({"model": nested(filled("gpt3", mp, rank).state_dict()), "iteration": 3} for rank in range(mp))
+        return {f"mp_rank_{rank:02d}/model_optim_rng.pt": state for rank, state in enumerate(states)}
+
+    for name, state in files(4).items():
+        (tmp_path / "model" / name).parent.mkdir(parents=True)
+        torch.save(state, tmp_path / "model" / name)
+    write_settings(tmp_path, {"model": {"type": "gpt-moe"}, "megatron": block(4)})
+    for mp in 1, 6, 12:
+        mount = ckptfs.mount(tmp_path, mp=mp)
+        assert_same({name: load(mount / "model" / name) for name in listing(mount / "model")}, files(mp))
+        assert configuration_of(mount)["megatron"] == block(mp)
+    shutil.rmtree(tmp_path / "model/mp_rank_03")
+    ckptfs.refuses(tmp_path, "restore the missing", mp=1)
+
+
 def test_one_copy_of_a_whole_expert_is_enough(ckptfs, tmp_path):
     (save_moe(tmp_path, "moe-whole", 2) / "model" / expert_name(1, 0)).unlink()
     assert_moe(ckptfs.mount(tmp_path, mp=3), "moe-whole", 3)

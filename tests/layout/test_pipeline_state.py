@@ -216,6 +216,14 @@ def test_an_unknown_partition_method_needs_stages(ckptfs, tmp_path):
     assert_same(load(dropped / layer_name(2, 0)), trained.model.layer(2, 1, 0))
 
 
+def test_the_partition_method_is_also_read_beside_the_tag(ckptfs, tmp_path):
+    trained = TRAINED["neox-zero"]
+    tag = trained.save(tmp_path / "run/step1", 1, trained.bounds(2))
+    configs = (tag / "configs").rename(tag.parent / "configs")
+    (configs / "more.yml").write_text("pipe-partition-method: parameters\n")
+    ckptfs.refuses(tag.parent, "stages=", pp=3)
+
+
 def test_a_head_among_several_positions_without_a_file_must_be_named(ckptfs, tmp_path):
     trained = TRAINED["neox-zero"]
     source = trained.save(tmp_path / "src", 1, trained.bounds(2))

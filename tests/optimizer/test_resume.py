@@ -1,5 +1,6 @@
 """A real DeepSpeed job is saved at TP=2, DP=2, and resumed through a mount at other sizes."""
 
+import json
 from functools import cache
 
 import pytest
@@ -139,3 +140,12 @@ def test_the_job_saves_where_it_loads(ckptfs, saved, tmp_path):
     assert distance(curve, uninterrupted) < TOLERANCE["fp32"]
     assert (tmp_path / "latest").read_text() == f"global_step{SAVED_AFTER + STEPS}"
     assert contents(source) == before
+
+
+def test_zero3_converts_as_the_same_weights_without_zero_do(ckptfs, saved, tmp_path):
+    source, _ = saved("zero3-bf16")
+    rules = tmp_path / "rules.json"
+    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu'"}}))
+    plain = ckptfs.export(source, mp=1, optimizer="drop", **JOB_OPTIONS)
+    direct, indirect = (ckptfs.mount(root, rules=rules, **JOB_OPTIONS, **{"as": "hf"}) for root in (source, plain))
+    assert (direct / "model.safetensors").read_bytes() == (indirect / "model.safetensors").read_bytes()
