@@ -40,17 +40,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_suites(arguments: argparse.Namespace, folder: Path) -> list[Row]:
     workspace = Workspace(folder, arguments.gigabytes, arguments.rounds)
-    conditions = f"{machine()}; {arguments.gigabytes:g} GB, {arguments.rounds} rounds."
-    print(conditions, flush=True)
+    size = f"--gigabytes {arguments.gigabytes:g} --rounds {arguments.rounds}"
+    print(f"{machine()}; {size}", flush=True)
     results = []
     for name in arguments.suites or SUITES:
         if rows := import_module(f"benchmarks.{name}").run(workspace, arguments.only.lower()):
             print(f"\n{table(rows)}", flush=True)
             results += rows
         if arguments.publish:
-            page.publish(name, table(rows))
+            page.publish(name, f"{table(rows)}\n\nFrom `scripts/bench {name} {size}`.")
     if arguments.publish:
-        page.publish("machine", conditions)
+        page.publish("machine", f"Measured on {machine()}.")
         page.draw_chart()
     return results
 

@@ -72,13 +72,12 @@ def measure(case: Case, workspace: Workspace) -> Row:
         "Real files": Figure(real, " s"),
         "First / real": Figure(first / real, at_most=case.first),
         "Again / real": Figure(again / real, at_most=case.again),
-        "Daemon's memory": Figure(max(samples["memory"]) / MIB, " MiB", at_most=256),
     }
     if case.lead is not None:
         peer = median(samples["peer"])
         row["DeepSpeed / real"] = Figure(peer / real)
         row["Lead over DeepSpeed"] = Figure(peer / first, "x", at_least=case.lead)
-    return row
+    return row | {"Daemon's memory": Figure(max(samples["memory"]) / MIB, " MiB", at_most=256)}
 
 
 def run(workspace: Workspace, only: str) -> list[Row]:

@@ -29,7 +29,7 @@ from jobs.launch import JOB_OPTIONS
 from support.ranks import run_ranks
 
 SAVED, RESUMED = (2, 2), (1, 3)  # TP, DP
-NAME = "Resume ZeRO-2, TP 2 and DP 2 to TP 1 and DP 3"
+NAME = "ZeRO-2, mp=2 dp=2 to mp=1 dp=3"
 TAG = "global_step1"
 HIDDEN = 768
 LAYER_BYTES = 12 * HIDDEN * HIDDEN * 14  # bf16 weights, fp32 masters and two moments
@@ -137,8 +137,8 @@ def run(workspace: Workspace, only: str) -> list[Row]:
         {
             "Work": NAME,
             "Real files": Figure(result["real"], " s"),
-            "First / real": Figure(result["first"] / result["real"]),
-            "Again / real": Figure(result["again"] / result["real"]),
+            "First / real": Figure(result["first"] / result["real"], at_most=1.5),
+            "Again / real": Figure(result["again"] / result["real"], at_most=1.3),
             "DeepSpeed / real": Figure(result["peer"] / result["real"]),
             "Lead over DeepSpeed": Figure(result["peer"] / result["first"], "x", at_least=5),
             "Extra disk": Figure(result["disk"] / percent, "%", at_most=1),

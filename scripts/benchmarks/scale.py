@@ -54,7 +54,7 @@ def measure(name: str, small: Workspace, readers: int, options: Mapping[str, str
         yield from zip(("small", "small memory"), first_read(small, readers, options))
         yield from zip(("large", "large memory"), first_read(large, readers, options))
 
-    samples = collect(min(small.rounds, 3), one_round)
+    samples = collect(small.rounds, one_round)
     low, high = f"{small.gigabytes:g} GB", f"{large.gigabytes:g} GB"
     return {
         "Work": name,
