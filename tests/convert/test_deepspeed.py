@@ -95,10 +95,14 @@ def test_the_root_shows_the_newest_tag(ckptfs, tmp_path):
 def test_settings_that_the_files_lack_are_asked_for(ckptfs, tmp_path):
     model = tiny("gpt2")
     root = save_run(tmp_path / "run", model, "step1", version=0)
-    ckptfs.refuses(root, "does not record heads, vocab, norm_eps, activation", "rules=FILE", **AS_HF)
+    ckptfs.refuses(
+        root, "does not record heads, vocab, norm_eps, activation, residual_after_norm", "rules=FILE", **AS_HF
+    )
 
     rules = tmp_path / "rules.json"
-    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'gelu_new'"}}))
+    rules.write_text(
+        json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'gelu_new'", "residual_after_norm": False}})
+    )
     given = {"rules": rules, "heads": HEADS, "vocab": VOCAB, "qkv": "blocks"}
     assert_logits(logits(opened(ckptfs.mount(root, **given, **AS_HF))), logits(model))
 
@@ -106,7 +110,7 @@ def test_settings_that_the_files_lack_are_asked_for(ckptfs, tmp_path):
     view = ckptfs.mount(root, mp=1, **given, **{"as": "deepspeed"})
     expected = megatron_weights(model, 2.0, VOCAB)
     assert_same(load(view / "release" / shard_name(0))["module"], expected, ordered=False)
-    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'relu'"}}))
+    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'relu'", "residual_after_norm": False}}))
     ckptfs.refuses(root, "activation=relu", **given, **{"as": "megatron"})
 
 
@@ -125,7 +129,9 @@ def test_sat_is_gpt2_unless_its_norms_come_after(ckptfs, tmp_path):
 
     (tmp_path / "model_config.json").write_text(json.dumps({"num_attention_heads": HEADS}))
     rules = tmp_path / "rules.json"
-    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'gelu_new'"}}))
+    rules.write_text(
+        json.dumps({"facts": {"norm_eps": 1e-3, "activation": "'gelu_new'", "residual_after_norm": False}})
+    )
     assert_logits(logits(opened(ckptfs.mount(tmp_path, rules=rules, vocab=VOCAB, **AS_HF))), logits(model))
 
 
@@ -148,7 +154,7 @@ def test_a_tensor_that_no_map_knows_is_refused(ckptfs, tmp_path):
     model = Gpt(version=2)
     model.weights["transformer.block_position_embeddings.weight"] = torch.ones(4, 48)
     rules = tmp_path / "rules.json"
-    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu'"}}))
+    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu'", "residual_after_norm": False}}))
     source = model.save(tmp_path / "glm", mp=1)
     ckptfs.refuses(source, "block_position_embeddings", "no counterpart", rules=rules, heads=12, vocab=50, **AS_HF)
 

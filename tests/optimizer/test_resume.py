@@ -145,7 +145,7 @@ def test_the_job_saves_where_it_loads(ckptfs, saved, tmp_path):
 def test_zero3_converts_as_the_same_weights_without_zero_do(ckptfs, saved, tmp_path):
     source, _ = saved("zero3-bf16")
     rules = tmp_path / "rules.json"
-    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu'"}}))
+    rules.write_text(json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu'", "residual_after_norm": False}}))
     plain = ckptfs.export(source, mp=1, optimizer="drop", **JOB_OPTIONS)
     direct, indirect = (ckptfs.mount(root, rules=rules, **JOB_OPTIONS, **{"as": "hf"}) for root in (source, plain))
     assert (direct / "model.safetensors").read_bytes() == (indirect / "model.safetensors").read_bytes()
