@@ -139,7 +139,7 @@ class Pipe:
 
     def save(self, folder, mp, pp):
         folder = Path(folder)
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for position in self.shapes():
             for rank in range(mp):
                 torch.save(self.layer(position, mp, rank, spread=True), folder / layer_name(position, rank))
