@@ -1,5 +1,6 @@
 #include "reshard/base/arena.h"
 
+#include <malloc.h>
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -47,6 +48,17 @@ Arena *arena_new(void)
     return arena;
 }
 
+/* glibc keeps freed blocks that lie below a live one, and another thread's heap cannot reuse them. */
+static void return_to_system(size_t freed)
+{
+    enum { WORTH_RETURNING = 32 << 20 };
+    if (freed < WORTH_RETURNING)
+        return;
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
 void arena_clear(Arena *arena)
 {
     for (Deferred *call = arena->deferred; call; call = call->older)
@@ -55,6 +67,7 @@ void arena_clear(Arena *arena)
         older = block->older;
         free(block);
     }
+    return_to_system(arena->size);
     *arena = (Arena){.next_size = FIRST_BLOCK};
 }
 

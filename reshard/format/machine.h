@@ -15,6 +15,12 @@ typedef struct {
     uint64_t pushed;
     uint64_t max_pushed;
     uint64_t reused;
+
+    /* For a glance, in which equal immutable values are one object. */
+    bool shares;
+    Map integers; /* by value */
+    Map tuples;   /* by the addresses of their items */
+    Map sizes;    /* torch.Size, by the address of the call's arguments */
 } Machine;
 
 /* Objects taken off the stack; valid until the next push. */

@@ -11,6 +11,14 @@
 
 /* ---- Scalars ---- */
 
+static Object *make_int(Machine *machine, int64_t value)
+{
+    if (!machine->shares)
+        return object_int(machine->arena, value);
+    void **shared = map_place(machine->arena, &machine->integers, &value, sizeof value);
+    return *shared ? *shared : (*shared = object_int(machine->arena, value));
+}
+
 static Object *read_bytes(Machine *machine, ObjectKind kind, size_t width)
 {
     uint64_t size = cursor_number(machine->input, width);
@@ -121,6 +129,15 @@ static Object *collect(Machine *machine, ObjectKind kind, Operands operands)
     return fill(machine, object_container(machine->arena, kind), kind, operands);
 }
 
+static Object *make_tuple(Machine *machine, Operands operands)
+{
+    if (!machine->shares)
+        return collect(machine, OBJECT_TUPLE, operands);
+    const void *key = operands.count ? (const void *)operands.items : "";
+    void **shared = map_place(machine->arena, &machine->tuples, key, operands.count * sizeof(Object *));
+    return *shared ? *shared : (*shared = collect(machine, OBJECT_TUPLE, operands));
+}
+
 static void extend_top(Machine *machine, ObjectKind kind, Operands operands)
 {
     fill(machine, machine_top(machine), kind, operands);
@@ -163,7 +180,11 @@ static Object *result_of(Machine *machine, Object *callable, Object *arguments)
 static Object *reduce(Machine *machine)
 {
     Object *arguments = pop_tuple(machine);
-    return result_of(machine, machine_pop(machine), arguments);
+    Object *callable = machine_pop(machine);
+    if (!machine->shares || !object_is_global(callable, "torch", "Size"))
+        return result_of(machine, callable, arguments);
+    void **shared = map_place(machine->arena, &machine->sizes, (void *)&arguments, sizeof(Object *));
+    return *shared ? *shared : (*shared = result_of(machine, callable, arguments));
 }
 
 static Object *new_instance(Machine *machine, Object *keywords)
@@ -226,9 +247,9 @@ static Object *produce(Machine *machine, Opcode opcode)
     case OP_NONE:             return object_none(arena);
     case OP_NEWTRUE:          return object_bool(arena, true);
     case OP_NEWFALSE:         return object_bool(arena, false);
-    case OP_BININT1:          return object_int(arena, (int64_t)cursor_number(input, 1));
-    case OP_BININT2:          return object_int(arena, (int64_t)cursor_number(input, 2));
-    case OP_BININT:           return object_int(arena, (int32_t)cursor_number(input, 4));
+    case OP_BININT1:          return make_int(machine, (int64_t)cursor_number(input, 1));
+    case OP_BININT2:          return make_int(machine, (int64_t)cursor_number(input, 2));
+    case OP_BININT:           return make_int(machine, (int32_t)cursor_number(input, 4));
     case OP_INT:              return read_decimal(machine);
     case OP_LONG1:            return read_long(machine, 1);
     case OP_LONG4:            return read_long(machine, 4);
@@ -247,14 +268,14 @@ static Object *produce(Machine *machine, Opcode opcode)
     case OP_EXT1:             return read_extension(machine, 1);
     case OP_EXT2:             return read_extension(machine, 2);
     case OP_EXT4:             return read_extension(machine, 4);
-    case OP_EMPTY_TUPLE:      return object_container(arena, OBJECT_TUPLE);
+    case OP_EMPTY_TUPLE:      return make_tuple(machine, (Operands){0});
     case OP_EMPTY_LIST:       return object_container(arena, OBJECT_LIST);
     case OP_EMPTY_SET:        return object_container(arena, OBJECT_SET);
     case OP_EMPTY_DICT:       return object_container(arena, OBJECT_DICT);
-    case OP_TUPLE1:           return collect(machine, OBJECT_TUPLE, machine_pop_many(machine, 1));
-    case OP_TUPLE2:           return collect(machine, OBJECT_TUPLE, machine_pop_many(machine, 2));
-    case OP_TUPLE3:           return collect(machine, OBJECT_TUPLE, machine_pop_many(machine, 3));
-    case OP_TUPLE:            return collect(machine, OBJECT_TUPLE, machine_pop_marked(machine));
+    case OP_TUPLE1:           return make_tuple(machine, machine_pop_many(machine, 1));
+    case OP_TUPLE2:           return make_tuple(machine, machine_pop_many(machine, 2));
+    case OP_TUPLE3:           return make_tuple(machine, machine_pop_many(machine, 3));
+    case OP_TUPLE:            return make_tuple(machine, machine_pop_marked(machine));
     case OP_LIST:             return collect(machine, OBJECT_LIST, machine_pop_marked(machine));
     case OP_FROZENSET:        return collect(machine, OBJECT_FROZENSET, machine_pop_marked(machine));
     case OP_DICT:             return collect(machine, OBJECT_DICT, machine_pop_marked(machine));
@@ -306,10 +327,9 @@ static int read_protocol(Cursor *input)
     return protocol;
 }
 
-static Object *run(Arena *arena, Cursor *input, uint64_t max_objects, Resolver resolve, void *context)
+static Object *run(Machine machine, Resolver resolve, void *context)
 {
-    Machine machine = {.arena = arena, .input = input, .max_pushed = max_objects};
-    for (Opcode opcode, previous = OP_PROTO; (opcode = cursor_number(input, 1)) != OP_STOP;
+    for (Opcode opcode, previous = OP_PROTO; (opcode = cursor_number(machine.input, 1)) != OP_STOP;
          previous = opcode) {
         Object *object = opcode == OP_BINPERSID && resolve ? resolve(context, machine_pop(&machine))
                                                            : produce(&machine, opcode);
@@ -327,8 +347,9 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
 {
     int protocol = read_protocol(input);
     Arena *scratch = arena_child(arena);
+    Machine machine = {.arena = scratch, .input = input, .max_pushed = MAX_OBJECTS};
     /* Most of what was built only spelled out tensors, and need not last as long as they do. */
-    Object *root = object_detach(arena, run(scratch, input, MAX_OBJECTS, resolve, context));
+    Object *root = object_detach(arena, run(machine, resolve, context));
     if (!root)
         refuse_over_limit(input->name, MAX_NESTING, "levels of nested objects");
     arena_clear(scratch);
@@ -338,7 +359,8 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
 const Object *pickle_glance(Arena *arena, Cursor *input)
 {
     read_protocol(input);
-    return run(arena, input, MAX_GLANCED_OBJECTS, NULL, NULL);
+    Machine machine = {.arena = arena, .input = input, .max_pushed = MAX_GLANCED_OBJECTS, .shares = true};
+    return run(machine, NULL, NULL);
 }
 
 Document pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)
