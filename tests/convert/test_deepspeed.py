@@ -126,6 +126,8 @@ def test_sat_is_gpt2_unless_its_norms_come_after(ckptfs, tmp_path):
     save_files(tmp_path / "1", [{"module": module}])
     (tmp_path / "model_config.json").write_text(json.dumps({"layernorm_order": "post"}))
     ckptfs.refuses(tmp_path, "layernorm_order is post", **AS_HF)
+    (tmp_path / "model_config.json").write_text(json.dumps({"model_class": "GPTNeoModel"}))
+    ckptfs.refuses(tmp_path, "does not scale its attention", **AS_HF)
 
     (tmp_path / "model_config.json").write_text(json.dumps({"num_attention_heads": HEADS}))
     rules = tmp_path / "rules.json"

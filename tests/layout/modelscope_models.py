@@ -1,7 +1,8 @@
 """ModelScope's own model classes and loaders, on a CPU.
 
 They build on megatron_util, which no registry has. Its stand-in here has layers that only hold a rank's piece
-and know how it is cut; the names, the shapes and the choice of layer all come from ModelScope's code.
+and know how it is cut; the names, the shapes and the choice of layer all come from ModelScope's code. With one
+rank they also compute.
 """
 
 import importlib
@@ -12,10 +13,11 @@ from unittest.mock import MagicMock
 import torch
 import transformers.modeling_utils  # noqa: F401  (first, so that it takes no stand-in for the real thing)
 from torch import nn
+from torch.nn import functional as F
 
 from support.models import noise, piece
 
-job = SimpleNamespace(mp=1, rank=0)
+job = SimpleNamespace(mp=1, rank=0, library="v3")
 
 
 class Parallel(nn.Module):
@@ -25,12 +27,24 @@ class Parallel(nn.Module):
         self.cuts = {"weight": (axis, sections), "bias": (0, sections) if axis == 0 else None} if is_cut else {}
         self.weight = nn.Parameter(piece(torch.zeros(shape), axis, job.mp if is_cut else 1, 0))
         self.bias = nn.Parameter(torch.zeros(len(self.weight))) if bias else None
+        self.skip_bias_add = False
+
+    def forward(self, values):
+        if not values.is_floating_point():
+            return F.embedding(values, self.weight)
+        if job.library == "v1":
+            return F.linear(values, self.weight, self.bias)
+        if self.skip_bias_add:
+            return F.linear(values, self.weight), self.bias
+        return F.linear(values, self.weight, self.bias), None
 
 
 def linear(axis):
     def build(input_size, output_size, stride=1, **how):
         passed = {key: how[key] for key in ["bias", "moe", "enable_expert_tensor_parallelism"] if key in how}
-        return Parallel((output_size, input_size), axis, stride, **passed)
+        layer = Parallel((output_size, input_size), axis, stride, **passed)
+        layer.skip_bias_add = how.get("skip_bias_add")
+        return layer
 
     return build
 
@@ -49,12 +63,20 @@ def attention(**layers):
     return build
 
 
-def layer_norm(size, **_):
-    return nn.LayerNorm(size)
+def layer_norm(size, eps=1e-5, **_):
+    return nn.LayerNorm(size, eps)
+
+
+def softmax(_fp16, _bf16, _mask_type, _fused, apply_mask, _in_fp32, scale):
+    return lambda scores, mask: apply_mask(scores * (scale or 1), mask).softmax(-1)
 
 
 def stand_in():
     library = MagicMock(LayerNorm=layer_norm, FusedLayerNorm=layer_norm, unwrap_model=lambda model, _: model)
+    library.FusedScaleMaskSoftmax = softmax
+    library.bias_gelu_impl = lambda values, bias: F.gelu(values + bias, approximate="tanh")  # as Megatron's
+    library.get_global_memory_buffer().get_tensor = lambda shape, *_: torch.zeros(shape)
+    library.mpu.LinearWithGradAccumulationAndAsyncCommunication.apply = lambda *operands: F.linear(*operands[:3])
     library.mpu.configure_mock(
         ColumnParallelLinear=linear(0),
         RowParallelLinear=linear(1),
@@ -62,6 +84,10 @@ def stand_in():
         BertParallelSelfAttention=attention(query_key_value=3),
         GPT2ParallelSelfAttention=attention(query_key_value=3, dense=1),
         PalmParallelCrossAttention=attention(query=1, key_value=2, dense=1),
+        split_tensor_along_last_dim=lambda tensor, parts: tensor.chunk(parts, -1),
+        make_viewless_tensor=lambda inp, **_: inp,
+        copy_to_model_parallel_region=lambda tensor: tensor,
+        gather_from_tensor_model_parallel_region=lambda tensor: tensor,
         divide=lambda whole, parts: whole // parts,
         get_tensor_model_parallel_world_size=lambda: job.mp,
         get_model_parallel_world_size=lambda: job.mp,
@@ -121,6 +147,7 @@ MODELS = {
     "moe-whole": lambda: moe_model(cut=False),
     "plug": lambda: plug.PlugModel(plug.PlugNLUConfig(**CONFIG, dec_hidden_layers=1)),
     "mglm": lambda: mglm.GLMModel(1, 96, 64, 16, 0, 0, 0, 8, 0, False, block_position_encoding=True, spell_length=2),
+    "glm-gpt2": lambda: mglm.GLMModel(2, 96, 64, 16, 0, 0, 0, 8, 0, False),
     "mglm-relative": lambda: mglm.GLMModel(1, 96, 64, 16, 0, 0, 0, 8, 0, False, relative_encoding=True),
 }
 

@@ -9,12 +9,15 @@ import torch
 from modelscope.utils.megatron_utils import convert_megatron_checkpoint
 from modelscope.utils.nlp.load_checkpoint import pre_load
 
-from layout.modelscope_models import CONFIG, empty, filled, gpt_moe, hook, mglm_utils, moe_config, share
+from convert.tiny import assert_logits, logits, opened
+from layout.modelscope_models import CONFIG, empty, filled, gpt3, gpt_moe, hook, job, mglm_utils, moe_config, share
 from support.models import Gpt, save_files, shard_name
 from support.mounts import listing
 from support.trees import assert_same, load, shares_storage
 
 SIZES = [(1, 4), (4, 1), (4, 6)]
+AS_HF = {"as": "hf"}
+TOKENS = torch.tensor([[3, 95, 41, 0, 77, 5, 5]])
 
 
 def write_settings(folder, configuration, config=CONFIG):
@@ -39,6 +42,17 @@ def assert_holds(model, kind, mp, rank, label=""):
 def save_model(folder, kind, mp, **configuration):
     save_files(folder / "model", (filled(kind, mp, rank).state_dict() for rank in range(mp)))
     return write_settings(folder, {"model": {"type": kind}} | configuration)
+
+
+def shrunk(model):
+    """Its weights, small enough that the activation is not saturated."""
+    return {name: tensor / 4 for name, tensor in model.state_dict().items()}
+
+
+def own_logits(model, weights, *inputs):
+    model.load_state_dict(weights)
+    with torch.no_grad():
+        return model.eval()(TOKENS, *inputs)[0]
 
 
 # ---- GPT-3 and PLUG ----
@@ -96,6 +110,21 @@ def test_wrong_sizes_are_refused(ckptfs, tmp_path, kind):
     ckptfs.refuses(source, "restore the missing", mp=1)
 
 
+@pytest.mark.parametrize("changes", [{}, {"layernorm_epsilon": 1e-2, "bias_gelu_fusion": False, "hidden_act": "relu"}])
+def test_gpt3_as_hf(ckptfs, tmp_path, changes):
+    save_files(tmp_path / "model", (shrunk(filled("gpt3", 2, rank)) for rank in range(2)))
+    write_settings(tmp_path, {"model": {"type": "gpt3"}}, CONFIG | changes)
+    weights = shrunk(filled("gpt3", 1, 0))
+    config = gpt3.GPT3Config(**CONFIG | changes)
+    want = own_logits(gpt3.GPT3Model(config), weights)
+    model = opened(ckptfs.mount(tmp_path, **AS_HF))
+    assert_logits(logits(model, TOKENS), want)
+    assert model.config.layer_norm_epsilon == config.layernorm_epsilon
+
+    (tmp_path / "config.json").unlink()
+    ckptfs.refuses(tmp_path, "does not record heads, vocab, norm_eps, activation, residual_after_norm", **AS_HF)
+
+
 def test_an_unknown_type_needs_qkv(ckptfs, tmp_path):
     """Its `iteration` would otherwise be a sign of blocks."""
     model = Gpt(version=2)
@@ -128,6 +157,22 @@ def test_glm(ckptfs, tmp_path, kind, family):
         assert_holds(model, kind, mp, rank)
         assert family == "glm" or configuration_of(view)["megatron"] == block(mp, version="v1", seed=1234)
     assert "vocab" not in mount.log()
+
+
+def test_a_flat_folder_of_glms_gpt2_as_hf(ckptfs, tmp_path, monkeypatch):
+    """GLM's files record none of its settings."""
+    monkeypatch.setattr(job, "library", "v1")
+    source = save_files(tmp_path / "flat", ({"module": shrunk(filled("glm-gpt2", 2, rank))} for rank in range(2)))
+    given = {"qkv": "blocks", "heads": 16, "vocab": 96, **AS_HF}
+    ckptfs.refuses(source, "does not record norm_eps, activation, residual_after_norm", **given)
+
+    rules = tmp_path / "rules.json"
+    rules.write_text(
+        json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu_new'", "residual_after_norm": False}})
+    )
+    model = filled("glm-gpt2", 1, 0)
+    want = own_logits(model, shrunk(model), torch.arange(7)[None], torch.tensor(0))
+    assert_logits(logits(opened(ckptfs.mount(source, rules=rules, **given)), TOKENS), want)
 
 
 # ---- GPT-MoE ----
@@ -199,6 +244,7 @@ def test_gpt_moe_without_experts_is_not_taken_for_early_megatron(ckptfs, tmp_pat
         mount = ckptfs.mount(tmp_path, mp=mp)
         assert_same({name: load(mount / "model" / name) for name in listing(mount / "model")}, files(mp))
         assert configuration_of(mount)["megatron"] == block(mp)
+    assert opened(ckptfs.mount(tmp_path, **AS_HF)).config.layer_norm_epsilon == gpt_moe.GPTMoEConfig().layernorm_epsilon
     shutil.rmtree(tmp_path / "model/mp_rank_03")
     ckptfs.refuses(tmp_path, "restore the missing", mp=1)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from convert import tiny
 from support.judges import import_sat
 from support.models import noise, piece, save_files, shard_name
 from support.ranks import run_ranks
@@ -123,6 +124,29 @@ def test_sat_loads_the_view_and_computes_the_same(ckptfs, tmp_path, kind):
     gathered = got[0] if got[0].shape == want.shape else torch.cat(got, dim=-1)
     assert want.std() > 0.01
     torch.testing.assert_close(gathered, want, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings", "unrecorded"),
+    [(GPT2Model, {}, {}), (BaseModel, {"layernorm_epsilon": 0.01}, {"activation": "'gelu_new'"})],
+)
+def test_as_hf(ckptfs, tmp_path, cls, settings, unrecorded):
+    """BaseModel takes its activation from its caller, and saves no trace of it."""
+    length = tiny.TOKENS.shape[1]
+
+    def job():
+        sizes = SIZES | settings | {"max_sequence_length": length}
+        args = cls.get_args(**sizes, mode="inference", device="cpu", skip_init=True, save=str(tmp_path / "src"))
+        model = tiny.randomize(cls(args).float())
+        save_checkpoint(7, model, None, None, args)
+        return model(tiny.TOKENS, torch.arange(length)[None], torch.ones(1, 1, length, length).tril())[0]
+
+    want = in_one_rank(job)
+    if unrecorded:
+        ckptfs.refuses(tmp_path / "src", "does not record activation, which", **{"as": "hf"})
+    (tmp_path / "rules.json").write_text(json.dumps({"facts": unrecorded}))
+    mount = ckptfs.mount(tmp_path / "src", rules=tmp_path / "rules.json", **{"as": "hf"})
+    tiny.assert_logits(tiny.logits(tiny.opened(mount)), want)
 
 
 @pytest.fixture(scope="module")
