@@ -4,6 +4,7 @@
 #pragma once
 
 #include "reshard/family/conversion.h"
+#include "reshard/family/torch_dist.h"
 
 /* What the ranks hold of a tensor that is not cut. */
 typedef enum {
@@ -73,6 +74,7 @@ typedef struct {
     Strings quant_rows;
 
     Conversion conversion;
+    TorchDistNames torch_dist;
 } Family;
 
 /* The first rule that covers the tensor, or NULL. */

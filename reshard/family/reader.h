@@ -63,6 +63,9 @@ void read_configs(Reader *reader, const Object *value, ConfigRewrites *configs);
 /* Adds the "convert" section to `field`, a Conversion. */
 void read_conversion(Reader *reader, Object *value, void *field);
 
+/* Adds the "torch_dist" section to `field`, a TorchDistNames. */
+void read_torch_dist(Reader *reader, Object *value, void *field);
+
 /* Refuses a file that is anything but an object of known sections. */
 void check_sections(const Reader *reader);
 

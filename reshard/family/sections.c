@@ -152,6 +152,7 @@ static const struct {
     {"rewrite", section_assignments, FIELD(rewrites)},
     {"configs", section_configs, FIELD(configs)},
     {"convert", read_conversion, FIELD(conversion)},
+    {"torch_dist", read_torch_dist, FIELD(torch_dist)},
     {"layers", section_patterns, FIELD(layers)},
     {"experts", section_patterns, FIELD(experts)},
     {"first_stage", section_patterns, FIELD(first_stage)},

@@ -40,6 +40,3 @@ void distributed_read_plain(Distributed *saved);
 
 /* Places a checkpoint from distributed_read_megatron(), under the names of the view's dialect. */
 void distributed_place_megatron(Plan *plan);
-
-/* The name under Megatron's local layers of a norm that Transformer Engine fuses; NULL for other names. */
-const char *distributed_unfused_name(Arena *arena, const char *name);

@@ -4,7 +4,8 @@
  *     decoder.layers.mlp.experts.experts.linear_fc1.weight    [layers, experts, rows, columns]
  *     decoder.layers.mlp.linear_fc1._extra_state/shard_3_12   an object: layer 3 of 12
  *
- * A name that already has its layer's or expert's number has no axis for it.
+ * A name that already has its layer's or expert's number has no axis for it. The names of the model's
+ * entries come from the "torch_dist" section of the rules.
  */
 #include <ctype.h>
 #include <inttypes.h>
@@ -14,55 +15,52 @@
 #include "reshard/layout/distributed.h"
 #include "reshard/model/tiles.h"
 
-/* Each is followed by a number in a state dict. Outermost first. */
-static const struct {
-    const char *stored;
-    const char *numbered;
-} stacks[] = {
-    {".layers.", ".layers."},
-    {".experts.experts.", ".experts.local_experts."},
-};
-
 typedef struct {
     const char *name;
     const Logical *tensor;
     Object *object;
+    bool is_joined; /* to another, which stands for both */
 } Item;
 
 typedef struct {
     Distributed *saved;
     Arena *scratch;
+    const Family *family; /* whose names are used; the checkpoint's can be told only from them */
     VECTOR(Item) items;
     Object *common;       /* what was not sharded */
     Object *rng_states;   /* a DICT of the first stage's, by tensor-parallel rank */
     Object *other_states; /* a DICT of the first rank's */
-    Map tensors;          /* entries, by name */
+    Map by_name;          /* the items, once all are read */
 } Reading;
 
 /* ---- Unstacking ---- */
 
 /* Gives the name a number at one level: its own, or else `index`. Returns whether that used the index. */
-static bool number_name(Arena *arena, const char **name, size_t level, int64_t index)
+static bool number_name(Arena *arena, const char **name, const Renaming *stack, int64_t index)
 {
-    const char *at = strstr(*name, stacks[level].stored);
-    if (!at)
+    Match match;
+    if (!pattern_match(stack->from.items[0], *name, &match))
         return false;
-    const char *rest = at + strlen(stacks[level].stored);
-    bool is_stacked = !isdigit((unsigned char)*rest);
-    *name = arena_printf(arena, "%.*s%s%s%s", (int)(at - *name), *name, stacks[level].numbered,
-                         is_stacked ? arena_printf(arena, "%" PRId64 ".", index) : "", rest);
+    Capture *rest = &match.captures[match.count - 1];
+    bool is_stacked = !isdigit((unsigned char)*rest->text);
+    if (is_stacked) {
+        rest->text = arena_printf(arena, "%" PRId64 ".%s", index, rest->text);
+        rest->size = strlen(rest->text);
+    }
+    *name = pattern_fill(arena, stack->to, &match);
     return is_stacked;
 }
 
 /* A job saves at least one chunk for each item, so `chunks` bounds what a name can unfold into. */
 static void unstack(Reading *reading, const char *name, const Logical *tensor, size_t level, size_t chunks)
 {
-    if (level == COUNT_OF(stacks)) {
-        PUSH(reading->scratch, reading->items, (Item){name, tensor, NULL});
+    const Renamings *stacks = &reading->family->torch_dist.stacks;
+    if (level == stacks->count) {
+        PUSH(reading->scratch, reading->items, (Item){name, .tensor = tensor});
         return;
     }
     const char *numbered = name;
-    if (!number_name(reading->scratch, &numbered, level, 0)) {
+    if (!number_name(reading->scratch, &numbered, &stacks->items[level], 0)) {
         unstack(reading, numbered, tensor, level + 1, chunks);
         return;
     }
@@ -73,38 +71,10 @@ static void unstack(Reading *reading, const char *name, const Logical *tensor, s
                name, *reading->saved->name, shape_text(reading->scratch, &tensor->shape));
     for (int64_t index = 0; index < count; index++) {
         numbered = name;
-        number_name(reading->scratch, &numbered, level, index);
+        number_name(reading->scratch, &numbered, &stacks->items[level], index);
         unstack(reading, numbered, logical_item(reading->saved->arena, tensor, index), level + 1,
                 chunks / (size_t)count);
     }
-}
-
-/* With `singleton_local_shards`, the halves of a gated layer are NAME_w and NAME_v. Returns the other half.
- */
-static const DcpEntry *other_half(const Reading *reading, const char *name)
-{
-    if (!pattern_match("*.linear_fc1.(weight|bias)_(w|v)", name, NULL))
-        return NULL;
-    char *other = arena_strdup(reading->scratch, name);
-    char *last = other + strlen(other) - 1;
-    *last = *last == 'w' ? 'v' : 'w';
-    return map_get(&reading->tensors, other);
-}
-
-static void read_tensor(Reading *reading, const DcpEntry *entry)
-{
-    const char *name = entry->name;
-    const DcpEntry *other = other_half(reading, name);
-    if (other && pattern_match("*_v", name, NULL))
-        return;
-    const Logical *tensor = distributed_tensor(reading->saved, entry);
-    if (other) {
-        const Logical *halves[] = {tensor, distributed_tensor(reading->saved, other)};
-        int64_t rows = tensor->shape.axes - (pattern_match("*.weight_w", name, NULL) ? 2 : 1);
-        tensor = logical_join(reading->saved->arena, halves, COUNT_OF(halves), rows);
-        name = arena_copy(reading->scratch, name, strlen(name) - strlen("_w"));
-    }
-    unstack(reading, name, tensor, 0, entry->chunks.count);
 }
 
 /* ---- Objects ---- */
@@ -149,9 +119,10 @@ static void read_object(Reading *reading, const DcpEntry *entry)
     Shape place;
     const char *key = parse_shard_name(reading, entry->name, &place);
     if (strchr(key, '.')) {
-        for (size_t level = 0, axis = 0; level < COUNT_OF(stacks); level++)
-            axis += number_name(reading->scratch, &key, level, place.size[axis]);
-        PUSH(reading->scratch, reading->items, (Item){key, NULL, load_object(reading, entry)});
+        size_t axis = 0;
+        FOR_EACH(stack, reading->family->torch_dist.stacks)
+            axis += number_name(reading->scratch, &key, stack, place.size[axis]);
+        PUSH(reading->scratch, reading->items, (Item){key, .object = load_object(reading, entry)});
     } else if (!strcmp(key, "common_state")) {
         reading->common = load_object(reading, entry);
     } else if (!strcmp(key, "rng_state")) {
@@ -165,48 +136,81 @@ static void read_object(Reading *reading, const DcpEntry *entry)
 
 /* ---- The model ---- */
 
-static int part_of_model(const char *name)
+static Item *find_item(const Reading *reading, const char *pattern, const Match *match)
 {
-    static const char *const parts[] = {"embedding.*", "decoder.layers.*", "decoder.*"};
-    size_t part = 0;
-    while (part < COUNT_OF(parts) && !pattern_match(parts[part], name, NULL))
-        part++;
-    return (int)part;
+    return map_get(&reading->by_name, pattern_fill(reading->scratch, pattern, match));
 }
 
-static int compare_items(const void *a, const void *b)
+/* Appends the rows of the other tensors that `from` names. Returns false unless they are all there. */
+static bool join_items(const Reading *reading, Item *item, const Strings *from, const Match *match)
+{
+    VECTOR(const Logical *) parts = {0};
+    for (size_t i = 0; i < from->count; i++) {
+        const Item *part = i ? find_item(reading, from->items[i], match) : item;
+        if (!part || !part->tensor)
+            return false;
+        PUSH(reading->scratch, parts, part->tensor);
+    }
+    for (size_t i = 1; i < from->count; i++)
+        find_item(reading, from->items[i], match)->is_joined = true;
+    item->tensor = logical_join(reading->saved->arena, parts.items, parts.count, 0);
+    return true;
+}
+
+static void rename_item(const Reading *reading, Item *item)
+{
+    Match match;
+    FOR_EACH(renaming, reading->family->torch_dist.model) {
+        if (pattern_match(renaming->from.items[0], item->name, &match) &&
+            !(renaming->without && find_item(reading, renaming->without, &match)) &&
+            (renaming->from.count == 1 || join_items(reading, item, &renaming->from, &match))) {
+            item->name = pattern_fill(reading->scratch, renaming->to, &match);
+            return;
+        }
+    }
+}
+
+static int part_of_model(const Family *family, const char *name)
+{
+    return pattern_match_any(&family->first_stage, name, NULL) ? 0
+           : pattern_match_any(&family->layers, name, NULL)    ? 1
+                                                               : 2;
+}
+
+static int compare_items(const void *a, const void *b, void *family)
 {
     const char *first = ((const Item *)a)->name;
     const char *second = ((const Item *)b)->name;
-    int parts = part_of_model(first) - part_of_model(second);
+    int parts = part_of_model(family, first) - part_of_model(family, second);
     return parts ? parts : strverscmp(first, second);
 }
 
-/* Local layers file a norm under the linear layer after it, even where experts stand in that one's place. */
-static const char *settle_norm(Arena *arena, const Map *names, const char *name)
+static void add_blank(const Reading *reading, const Renaming *blank, const char *beside)
 {
-    const char *unfused = distributed_unfused_name(arena, name);
-    if (!unfused)
-        return name;
-    const char *linear = arena_printf(arena, "%.*s.weight", (int)(strrchr(name, '.') - name), name);
-    return map_get(names, linear) ? name : unfused;
+    Distributed *saved = reading->saved;
+    Match match;
+    if (!pattern_match(blank->from.items[0], beside, &match))
+        return;
+    const char *name = pattern_fill(reading->scratch, blank->to, &match);
+    if (!map_get(&saved->checkpoint->model.by_name, name))
+        distributed_add(saved, name, NULL, object_none(saved->arena));
 }
 
 static void add_items(Reading *reading)
 {
-    Map names = {0};
-    FOR_EACH(item, reading->items)
-        map_set(reading->scratch, &names, item->name, item);
     if (!reading->items.count)
         refuse("%s lists no weights; give the folder of a model's checkpoint", *reading->saved->name);
-    qsort(reading->items.items, reading->items.count, sizeof(Item), compare_items);
+    qsort_r(reading->items.items, reading->items.count, sizeof(Item), compare_items, (void *)reading->family);
     FOR_EACH(item, reading->items)
-        distributed_add(reading->saved, settle_norm(reading->scratch, &names, item->name), item->tensor,
-                        item->object);
-    /* GPTModel has this entry, and leaves it out of a distributed checkpoint. */
-    if (map_get(&names, "embedding.word_embeddings.weight") && !map_get(&names, "output_layer._extra_state"))
-        distributed_add(reading->saved, "output_layer._extra_state", NULL,
-                        object_none(reading->saved->arena));
+        map_set(reading->scratch, &reading->by_name, item->name, item);
+    FOR_EACH(item, reading->items)
+        rename_item(reading, item);
+    FOR_EACH(item, reading->items)
+        if (!item->is_joined)
+            distributed_add(reading->saved, item->name, item->tensor, item->object);
+    FOR_EACH(blank, reading->family->torch_dist.blanks)
+        FOR_EACH(item, reading->items)
+            add_blank(reading, blank, item->name);
 }
 
 /* ---- The documents ---- */
@@ -269,21 +273,30 @@ static void note_optimizer(Checkpoint *checkpoint)
 /* It has that layout's name, so that the same families are considered. */
 static const Layout torch_dist_layout = {.name = "megatron", .place = distributed_place_megatron};
 
+static const Family *naming_family(const Checkpoint *checkpoint)
+{
+    FOR_EACH(family, checkpoint->folder->site->catalog->families)
+        if (checkpoint_may_be(checkpoint, *family) && (*family)->torch_dist.stacks.count)
+            return *family;
+    refuse("%s is in Megatron's torch_dist format, whose names the family given does not know; leave out "
+           "family=, or have yours extend megatron or map-torch-dist",
+           checkpoint->folder->label);
+}
+
 void distributed_read_megatron(Distributed *saved)
 {
+    saved->checkpoint->layout = &torch_dist_layout;
     Reading reading = {.saved = saved,
                        .scratch = saved->scratch,
+                       .family = naming_family(saved->checkpoint),
                        .rng_states = object_container(saved->arena, OBJECT_DICT),
                        .other_states = object_container(saved->arena, OBJECT_DICT)};
-    FOR_EACH(entry, saved->entries)
-        if (entry->dtype)
-            map_set(saved->scratch, &reading.tensors, entry->name, entry);
     FOR_EACH(entry, saved->entries) {
         if (pattern_match("optimizer.*", entry->name, NULL) ||
             pattern_match("chained_{n}.*", entry->name, NULL))
             note_optimizer(saved->checkpoint);
         else if (entry->dtype)
-            read_tensor(&reading, entry);
+            unstack(&reading, entry->name, distributed_tensor(saved, entry), 0, entry->chunks.count);
         else
             read_object(&reading, entry);
     }
@@ -291,8 +304,6 @@ void distributed_read_megatron(Distributed *saved)
     Objects documents = make_documents(&reading);
     if (!object_is_none(object_get(documents.items[0], "optimizer")))
         note_optimizer(saved->checkpoint);
-    saved->checkpoint->layout = &torch_dist_layout;
-    object_set(saved->arena, saved->checkpoint->given, "dialects_share_names",
-               object_bool(saved->arena, true));
+    object_set(saved->arena, saved->checkpoint->given, "is_torch_dist", object_bool(saved->arena, true));
     distributed_lift(saved, documents.items, (int)documents.count);
 }

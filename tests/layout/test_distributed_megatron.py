@@ -1,5 +1,6 @@
 """torch_dist folders that megatron-core wrote, judged by what its own loader makes of them at another size."""
 
+import json
 import queue
 from argparse import Namespace
 from dataclasses import dataclass, field
@@ -188,12 +189,9 @@ def test_each_rank_keeps_its_random_state(ckptfs, dense):
 
 def test_transformer_engine_names(ckptfs, tmp_path, dense):
     local, te = (load(shard_path(ckptfs.mount(dense, dialect=name).path, Job()))["model"] for name in ("local", "te"))
-    fused = {
-        "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-        "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-    }
-    for old, new in fused.items():
+    for old, new in get_gpt_layer_local_spec().submodules.sharded_state_dict_keys_map.items():
         local = {name.replace(old, new): value for name, value in local.items()}
+    assert "decoder.layers.0.mlp.linear_fc1.layer_norm_bias" in te
     assert_same(te, local, ordered=False)
     assert (
         load(shard_path(ckptfs.mount(dense, dialect="te").path, Job()))["args"].transformer_impl == "transformer_engine"
@@ -210,6 +208,25 @@ def test_transformer_engine_names(ckptfs, tmp_path, dense):
         apart[f"{layer}mlp.experts.local_experts.3.linear_fc2.weight"],
     )
     assert {f"{layer}pre_mlp_layernorm.weight", f"{layer}mlp.experts.linear_fc1._extra_state"} <= grouped.keys()
+    run.args["fp8"] = "hybrid"
+    ckptfs.refuses(run.save(tmp_path / "fp8", Job()), "FP8 scales", "dialect=local", mp=1)
+
+
+def test_a_rules_file_changes_the_names(ckptfs, tmp_path, dense):
+    def rules(**section):
+        (tmp_path / "rules.json").write_text(json.dumps({"torch_dist": section}))
+        return tmp_path / "rules.json"
+
+    def last_shard(**options):
+        return load(shard_path(ckptfs.mount(dense, mp=2, pp=2, **options).path, Job(mp=2, pp=2), 1, 1))["model"]
+
+    view = [{"from": "*._extra_state", "to": None}, {"from": "*.linear_fc2.*", "to": "*.down.*"}]
+    want = {name.replace("linear_fc2", "down"): value for name, value in last_shard().items() if value is not None}
+    assert_same(dict(last_shard(rules=rules(view=view))), want)
+
+    ckptfs.refuses(dense, "would be a second", rules=rules(view=[{"from": "*.bias", "to": "*.weight"}]), mp=1)
+    ckptfs.refuses(dense, "rules.json:1", "ends in *", rules=rules(stacks=[{"from": "blocks", "to": "blocks"}]))
+    ckptfs.refuses(dense, "leave out family=", family="megatron-legacy")
 
 
 def test_as_hf_gives_what_the_per_rank_files_give(ckptfs, tmp_path):
