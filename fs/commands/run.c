@@ -20,10 +20,9 @@ static const char help[] =
     "  ckptfs run checkpoints/ -o mp=4 -- torchrun --nproc-per-node 4 train.py --load {}\n"
     "  srun ckptfs run checkpoints/ -o mp=4 -- python train.py --load {}\n"
     "\n"
-    "The mount's folder replaces every {} in COMMAND, and is in $CKPTFS_DIR. Signals and the exit status "
-    "are\n"
-    "passed on. Calls on one node with the same source and options share one daemon, and the last to end\n"
-    "unmounts.\n"
+    "The mount's folder replaces every {} in COMMAND, and is in $CKPTFS_DIR. Signals and the exit status\n"
+    "are passed on. Calls on one node with the same source and options share one daemon, and the last to\n"
+    "end unmounts.\n"
     "\n"
     "  -o, --options LIST   the view, and other options as for 'ckptfs mount --help'\n";
 

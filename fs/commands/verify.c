@@ -14,10 +14,9 @@ static const char help[] =
     "  ckptfs verify checkpoints/\n"
     "  ckptfs verify checkpoints/ checkpoints-mp4-bf16/ -o dtype=bf16\n"
     "\n"
-    "With one source, or one file, it reads every tag: CRCs, replicas, NaN and infinity. With two it "
-    "compares\n"
-    "the weights of their newest tags by value, whatever their sizes, padding, QKV layout or family. Each\n"
-    "finding is a line, and makes the exit status 1.\n"
+    "With one source, or one file, it reads every tag: CRCs, replicas, NaN and infinity. With two it\n"
+    "compares the weights of their newest tags by value, whatever their sizes, padding, QKV layout or\n"
+    "family. Each finding is a line, and makes the exit status 1.\n"
     "\n"
     "  -o, --options LIST   as for 'ckptfs mount --help'; dtype= rounds both before comparing\n"
     "  -b, --second LIST    options such as qkv= or family= for B alone\n";
