@@ -11,7 +11,7 @@
 typedef struct {
     const char *name;
     const Logical *tensor;
-    const Param *param; /* NULL in the neutral form, which has neither padding nor fused rows */
+    const Param *param; /* NULL for scales and in the neutral form: neither padding nor fused rows */
 } Weight;
 
 typedef struct {
@@ -37,12 +37,25 @@ static void add_weight(Arena *arena, Side *side, Weight weight)
     map_set(arena, &side->by_name, kept->name, kept);
 }
 
+/* Under quant=int8 the integers are only half of each weight. */
+static void add_group_scales(Arena *arena, Side *side, const ShardSet *set)
+{
+    for (int rank = 0; rank < set->ranks; rank++) {
+        const Tensor *scales = object_as_tensor(object_get(set->shards[rank].document.root, "quant_scales"));
+        const char *name = arena_printf(arena, "quant_scales of rank %d", rank);
+        if (scales)
+            add_weight(arena, side, (Weight){name, logical_stored(arena, scales), NULL});
+    }
+}
+
 static Side own_side(Arena *arena, const char *letter, Checkpoint *checkpoint)
 {
     Side side = {.letter = letter, .checkpoint = checkpoint};
     FOR_EACH(param, checkpoint->model.params)
         if ((*param)->whole && (*param)->cut.copies != COPIES_OWN)
             add_weight(arena, &side, (Weight){(*param)->name, (*param)->whole, *param});
+    if (checkpoint->sets.count)
+        add_group_scales(arena, &side, checkpoint->sets.items[0]);
     return side;
 }
 

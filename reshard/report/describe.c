@@ -66,7 +66,10 @@ static void describe_facts(Arena *arena, Object *entry, Checkpoint *checkpoint)
     Object *facts = describe_container(arena, entry, "facts", OBJECT_DICT);
     for (size_t i = 0; i < COUNT_OF(shown); i++) {
         Object *value = facts_get(&checkpoint->facts, shown[i]);
-        if (value && (value->kind == OBJECT_INT || object_text(value)))
+        int64_t count;
+        if (object_integer(value, &count))
+            object_set(arena, facts, shown[i], object_int(arena, count));
+        else if (object_text(value))
             object_set(arena, facts, shown[i], value);
     }
 }

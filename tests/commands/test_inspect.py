@@ -54,6 +54,12 @@ def test_names_the_optimizer_and_every_size(inspect, tmp_path):
     assert (checkpoint["family"], checkpoint["sizes"]) == ("megatron", job.options() | {"dp": 1})
 
 
+def test_shows_a_count_that_was_saved_as_a_float(inspect, tmp_path):
+    report, text = inspect(Gpt(layers=1, extra={"args": argparse.Namespace(num_attention_heads=6.0)}).save(tmp_path, 2))
+    assert report["checkpoints"][0]["valid_mp"] == [1, 2, 3, 6]
+    assert repr(report["checkpoints"][0]["facts"]["heads"]) == "6" and " heads=6 " in text
+
+
 def test_shows_a_tensor_that_no_rule_covers(ckptfs, inspect, tmp_path):
     states = MODEL.states(2)
     for state in states:

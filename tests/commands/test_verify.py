@@ -12,6 +12,7 @@ from layout.megatron_models import Job, Megatron
 from layout.pipeline_models import Pipe
 from optimizer.made_up import Training, save
 from support.models import Gpt, noise, save_files, shard_name
+from support.trees import load
 
 MODEL = Gpt(layers=1, head="tied")
 DENSE = "transformer.layers.0.attention.dense.weight"
@@ -147,6 +148,15 @@ def test_types_compare_by_value(ckptfs, findings, tmp_path):
     expected = f"{DENSE} differs in {error.count_nonzero()} of 2304 values, by up to {error.max():.3g}"
     assert f"{expected} (float16 against bfloat16)" in findings(source, rounded)
     assert findings(source, rounded, dtype="bf16") == []
+
+
+def test_equal_integers_with_other_scales_are_another_model(ckptfs, findings, tmp_path):
+    a = ckptfs.export(MODEL.save(tmp_path / "whole", 1), mp=2, quant="int8")
+    states = [load(a / shard_name(rank)) for rank in range(2)]
+    assert findings(a, save_files(tmp_path / "same", states)) == []
+    states[1]["quant_scales"][0, 2, 5] *= 2
+    (finding,) = findings(a, save_files(tmp_path / "other", states))
+    assert finding.startswith("quant_scales of rank 1 differs in 1 of")
 
 
 def test_reads_optimizer_state(findings, tmp_path):
