@@ -7,9 +7,10 @@ True gives a bare flag and None leaves the option out.
 import itertools
 import json
 import os
+import pty
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -136,6 +137,19 @@ class Ckptfs(ExitStack):
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=PATIENCE, **how)
         assert status in (None, result.returncode), f"exit status {result.returncode}: {result.stderr}"
         return result
+
+    def run_on_terminal(self, *arguments, status=0):
+        """The same with stdout and stderr on a terminal. Returns all that was sent to it."""
+        screen, terminal = pty.openpty()
+        shown = b""
+        with subprocess.Popen([BINARY, *map(str, arguments)], stdout=terminal, stderr=terminal) as process:
+            os.close(terminal)
+            with suppress(OSError):  # the end of a terminal is EIO
+                while data := os.read(screen, 4096):
+                    shown += data
+        os.close(screen)
+        assert process.returncode == status, shown
+        return shown.decode()
 
     def mount(self, source, *, at=None, env=None, **options):
         """Mounts until `unmount()`, the end of a `with` block or the end of the test. `env` adds variables."""
