@@ -23,7 +23,7 @@ struct Item {
     size_t holds;
     bool listed;
     size_t bytes;
-    time_t idle_since;
+    time_t used; /* when it, or an item below it, was last released */
     LIST_ENTRY(Item) in_bucket;
     TAILQ_ENTRY(Item) in_queue;
     char key[];
@@ -69,13 +69,21 @@ static void leave_idle(Memo *memo, Item *item)
     memo->idle_bytes -= item->bytes;
 }
 
+static bool has_expired(const Item *item)
+{
+    return now() - item->used >= IDLE_SECONDS;
+}
+
 /* Lets go of one hold. What that leaves useless joins `doomed`, children before their parents. */
 static void let_go(Memo *memo, Item *item, struct Queue *doomed)
 {
     for (; item && --item->holds == 0; item = item->parent) {
         if (is_findable(item)) {
-            item->idle_since = now();
-            TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
+            /* A parent that only an expired child was holding goes with it. */
+            if (has_expired(item))
+                TAILQ_INSERT_HEAD(&memo->idle, item, in_queue);
+            else
+                TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
             memo->idle_count++;
             memo->idle_bytes += item->bytes;
             return;
@@ -98,7 +106,7 @@ static void trim(Memo *memo, struct Queue *doomed)
     for (Item *oldest; (oldest = TAILQ_FIRST(&memo->idle));) {
         bool over =
             memo->idle_count > IDLE_ITEMS || (memo->idle_bytes > IDLE_BYTES && memo->idle_count > IDLE_FLOOR);
-        if (!over && !memo->closing && now() - oldest->idle_since < IDLE_SECONDS)
+        if (!over && !memo->closing && !has_expired(oldest))
             return;
         evict(memo, oldest, doomed);
     }
@@ -129,6 +137,8 @@ void item_release(Item *item)
     Memo *memo = item->memo;
     struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
     pthread_mutex_lock(&memo->lock);
+    for (Item *each = item; each; each = each->parent)
+        each->used = now();
     let_go(memo, item, &doomed);
     unlock_and_free(memo, &doomed);
 }

@@ -82,7 +82,7 @@ static Scan scan_folder(Request *request, const char *base, const char *name, co
 Scan tree_descend(Request *request, Scan parent, const char *name)
 {
     const char *relative = path_join(request->arena, parent.folder->relative, name);
-    size_t depth = 0;
+    size_t depth = 1;
     for (const char *slash = relative; (slash = strchr(slash, '/')); slash++)
         depth++;
     if (depth > MAX_DEPTH)

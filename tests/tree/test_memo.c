@@ -1,0 +1,108 @@
+/* When the memo drops what is idle, by a clock that the test moves. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <time.h>
+
+#include <cmocka.h>
+
+#include "reshard/tree/memo.h"
+
+static time_t seconds;
+
+int fake_clock(clockid_t clock, struct timespec *now) __asm__("__wrap_clock_gettime");
+int fake_clock(clockid_t clock, struct timespec *now)
+{
+    (void)clock;
+    *now = (struct timespec){.tv_sec = seconds};
+    return 0;
+}
+
+typedef struct {
+    Arena *arena;
+    Memo *memo;
+    int scans, files; /* that are alive */
+} Bench;
+
+static void count_down(void *count)
+{
+    --*(int *)count;
+}
+
+static void *make_counted(Arena *arena, void *count)
+{
+    ++*(int *)count;
+    arena_defer(arena, count_down, count);
+    return count;
+}
+
+/* One request: for the scan, and a file of it if one is named. Returns that file, still held. */
+static Item *request(Bench *bench, const char *name)
+{
+    Arena *holder = arena_new();
+    Item *scan = memo_get(bench->memo, holder, NULL, "scan", make_counted, &bench->scans);
+    Item *file = name ? memo_get(bench->memo, holder, scan, name, make_counted, &bench->files) : NULL;
+    if (file)
+        item_retain(file);
+    arena_free(holder);
+    return file;
+}
+
+static void assert_alive_after(Bench *bench, time_t wait, int scans, int files)
+{
+    seconds += wait;
+    memo_tidy(bench->memo);
+    assert_int_equal(bench->scans, scans);
+    assert_int_equal(bench->files, files);
+}
+
+static void a_scan_goes_in_the_same_minute_as_its_file(void **state)
+{
+    item_release(request(*state, "a"));
+    assert_alive_after(*state, 59, 1, 1);
+    assert_alive_after(*state, 1, 0, 0);
+}
+
+static void each_use_starts_the_minute_again(void **state)
+{
+    item_release(request(*state, "a"));
+    assert_alive_after(*state, 40, 1, 1);
+    request(*state, NULL);
+    assert_alive_after(*state, 40, 1, 0);
+    assert_alive_after(*state, 20, 0, 0);
+}
+
+static void the_minute_of_an_open_file_starts_when_it_is_closed(void **state)
+{
+    Item *file = request(*state, "a");
+    assert_alive_after(*state, 3600, 1, 1);
+    item_release(file);
+    assert_alive_after(*state, 59, 1, 1);
+    assert_alive_after(*state, 1, 0, 0);
+}
+
+static int set_up(void **state)
+{
+    static Bench bench;
+    bench = (Bench){.arena = arena_new()};
+    bench.memo = memo_new(bench.arena);
+    *state = &bench;
+    return 0;
+}
+
+static int tear_down(void **state)
+{
+    arena_free(((Bench *)*state)->arena);
+    return 0;
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(a_scan_goes_in_the_same_minute_as_its_file, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(each_use_starts_the_minute_again, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(the_minute_of_an_open_file_starts_when_it_is_closed, set_up,
+                                        tear_down),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
