@@ -165,7 +165,7 @@ static int count_ranks(Arena *arena, const Descriptor *descriptor)
     return (int)ranks;
 }
 
-static const Descriptor *read_descriptor(Folder *folder, const char *home, const char *file)
+static Descriptor *read_descriptor(Folder *folder, const char *home, const char *file)
 {
     const Neighbour *neighbour = folder_neighbour(folder, file);
     if (neighbour->problem)
@@ -179,19 +179,54 @@ static const Descriptor *read_descriptor(Folder *folder, const char *home, const
     return descriptor;
 }
 
-static const Descriptor *find_in(Folder *folder, const Folder *home, const char *prefix)
+static bool same_paths(const Strings *a, const Strings *b)
+{
+    for (size_t i = 0; i < a->count && i < b->count; i++)
+        if (strcmp(a->items[i], b->items[i]) != 0)
+            return false;
+    return a->count == b->count;
+}
+
+/* What two descriptors disagree on, or NULL. The type and the version decide the layout of QKV. */
+static const char *disagreement(const Descriptor *a, const Descriptor *b)
+{
+    if (strcasecmp(object_text(object_get(a->json, "type")), object_text(object_get(b->json, "type"))) != 0)
+        return "type";
+    const char *keys[] = {"version", "dtype"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (!object_equal(object_get(a->json, keys[i]), object_get(b->json, keys[i])))
+            return keys[i];
+    if (!same_paths(&a->shards, &b->shards) || !same_paths(&a->whole, &b->whole))
+        return "list of files";
+    return a->ranks == b->ranks ? NULL : "size";
+}
+
+static void add_descriptor(const Folder *folder, Descriptor **first, Descriptor *found)
+{
+    if (!*first) {
+        *first = found;
+        return;
+    }
+    const char *subject = disagreement(*first, found);
+    if (subject)
+        refuse(
+            "%s and %s both describe %s, but differ in their %s; give the right one as the source, or move "
+            "the other away",
+            (*first)->file, found->file, folder->label, subject);
+    PUSH(folder->arena, (*first)->twins, found);
+}
+
+static void find_in(Folder *folder, const Folder *home, const char *prefix, Descriptor **first)
 {
     Arena *scratch = arena_child(folder->arena);
     FOR_EACH(name, home->names) {
         const Object *json = name->kind == NAME_FILE ? probe_file(scratch, home, name->name) : NULL;
-        bool lists_ours =
-            json && !strcmp(shards_folder(scratch, folder->site, home->path, json), folder->path);
+        if (json && !strcmp(shards_folder(scratch, folder->site, home->path, json), folder->path)) {
+            const char *file = arena_printf(folder->arena, "%s%s", prefix, name->name);
+            add_descriptor(folder, first, read_descriptor(folder, home->path, file));
+        }
         arena_clear(scratch);
-        if (lists_ours)
-            return read_descriptor(folder, home->path,
-                                   arena_printf(folder->arena, "%s%s", prefix, name->name));
     }
-    return NULL;
 }
 
 const Descriptor *descriptor_find(Folder *folder)
@@ -203,14 +238,17 @@ const Descriptor *descriptor_find(Folder *folder)
     bool has_shards = false;
     FOR_EACH(name, folder->names)
         has_shards |= pattern_match("*.(pt|pth|bin|ckpt)", name->name, NULL);
-    const Descriptor *descriptor = has_shards ? find_in(folder, folder, "") : NULL;
-    if (descriptor || !has_shards || !*folder->relative || !path_within(site->root, folder->path))
-        return descriptor;
+    if (!has_shards)
+        return NULL;
 
-    Arena *scratch = arena_child(folder->arena);
-    descriptor = find_in(folder, folder_list(scratch, site, path_parent(scratch, folder->path), ""), "../");
-    arena_clear(scratch);
-    return descriptor;
+    Descriptor *first = NULL;
+    find_in(folder, folder, "", &first);
+    if (*folder->relative && path_within(site->root, folder->path)) {
+        Arena *scratch = arena_child(folder->arena);
+        find_in(folder, folder_list(scratch, site, path_parent(scratch, folder->path), ""), "../", &first);
+        arena_clear(scratch);
+    }
+    return first;
 }
 
 const char *descriptor_subfolder(Arena *arena, const Folder *folder, const char *name)
@@ -236,7 +274,7 @@ Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Str
     Object *lists = object_get(json, "checkpoints");
     const Strings *listed = shards->count ? shards : whole;
     bool has_base = object_get(json, "base_dir");
-    if (has_base)
+    if (has_base && listed->count)
         object_set(arena, json, "base_dir", object_string(arena, path_parent(arena, listed->items[0])));
     /* Only the loader of this form heeds `base_dir` everywhere. */
     if (object_is_mapping(lists)) {
@@ -251,5 +289,29 @@ Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Str
     for (size_t i = 0; shards->count && i < COUNT_OF(sizes); i++)
         if (object_get(json, sizes[i]))
             object_set(arena, json, sizes[i], object_int(arena, mp));
+    return json;
+}
+
+static Strings absolute_paths(Arena *arena, const Object *json, const Object *list)
+{
+    const char *base = object_text(object_get(json, "base_dir"));
+    Strings paths = {0};
+    for (size_t i = 0; list && i < list->items.count; i++)
+        PUSH(arena, paths, path_join(arena, base ? base : "", object_text(list->items.items[i])));
+    return paths;
+}
+
+Object *descriptor_rewrite_twin(Arena *arena, const Descriptor *twin, const Object *rewritten, int mp)
+{
+    const Object *lists = object_get(rewritten, "checkpoints");
+    const Object *cut = twin->shards.count ? lists : NULL;
+    const Object *uncut = twin->whole.count ? lists : NULL;
+    bool is_split = object_is_mapping(lists);
+    Strings shards = absolute_paths(arena, rewritten, is_split ? object_get(lists, "tp") : cut);
+    Strings whole = absolute_paths(arena, rewritten, is_split && uncut ? object_get(lists, "non_tp") : uncut);
+
+    Object *json = descriptor_rewrite(arena, twin, &shards, &whole, mp);
+    if (object_get(rewritten, "dtype"))
+        object_set(arena, json, "dtype", object_get(rewritten, "dtype"));
     return json;
 }

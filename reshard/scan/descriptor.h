@@ -15,10 +15,12 @@ struct Descriptor {
     int ranks;
     Strings shards; /* in the order listed, ranks first; relative to that folder, or absolute */
     Strings whole;  /* likewise, the files that are not cut */
+
+    VECTOR(const Descriptor *) twins; /* further files that describe the same checkpoint */
 };
 
 /* The descriptor that is the source, or else one in this folder or the one above that lists files of this
- * folder. NULL if there is none. */
+ * folder. NULL if there is none. Of several, the first has the others as twins; refuses if they disagree. */
 const Descriptor *descriptor_find(Folder *folder);
 
 /* If `name` in the folder is a descriptor of shards in a subfolder, that subfolder's name; else NULL. */
@@ -27,3 +29,6 @@ const char *descriptor_subfolder(Arena *arena, const Folder *folder, const char 
 /* The descriptor of a view whose files have these absolute paths. `whole` may be NULL for "Megatron". */
 Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Strings *shards,
                            const Strings *whole, int mp);
+
+/* A twin's copy for the same view, given the first descriptor as `rewritten` for it. */
+Object *descriptor_rewrite_twin(Arena *arena, const Descriptor *twin, const Object *rewritten, int mp);

@@ -27,6 +27,11 @@ const char *path_base(const char *path)
     return slash ? slash + 1 : path;
 }
 
+bool path_is_above(const char *path)
+{
+    return !strncmp(path, "../", 3);
+}
+
 const char *path_within(const char *folder, const char *path)
 {
     size_t size = strcmp(folder, "/") ? strlen(folder) : 0;

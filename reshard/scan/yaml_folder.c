@@ -21,41 +21,56 @@ static void merge_settings(Arena *arena, Object *content, YamlFile *file, const 
     }
 }
 
+bool is_yaml_file(const char *name)
+{
+    return *name != '.' && pattern_match("*.(yml|yaml|json)", name, NULL);
+}
+
+/* A view's copy of the file has the owner and mode of this neighbour. */
+static void enter_file(Folder *folder, const char *path, Source *source, const Resolved *resolved)
+{
+    Neighbour *neighbour = map_get(&folder->neighbours, path);
+    if (!neighbour)
+        map_set(folder->arena, &folder->neighbours, path, neighbour = NEW(folder->arena, Neighbour));
+    neighbour->exists = true;
+    neighbour->source = source;
+    access_merge(&neighbour->access, resolved);
+    PUSH(folder->arena, folder->sources, source);
+}
+
 static YamlFile read_file(Folder *folder, Folder *listing, const char *path, Object *content)
 {
     Arena *arena = folder->arena;
     Source *source = folder_open_source(listing, path_base(path));
-    PUSH(arena, folder->sources, source);
+    Resolved resolved;
+    if (!site_resolve(arena, folder->site, folder->path, path, &resolved) ||
+        resolved.stat.st_ino != source_stat(source)->st_ino)
+        refuse("%s was replaced while it was being opened; try again", source_name(source));
+    enter_file(folder, path, source, &resolved);
     YamlFile file = {.path = path, .bytes = recipe_source(arena, source)};
-    if (*path_base(path) == '.' || !pattern_match("*.(yml|yaml|json)", path, NULL))
+    if (!is_yaml_file(path_base(path)))
         return file;
     if (recipe_size(file.bytes) > MAX_YAML_SIZE)
         refuse("%s is too large to be a configuration file", source_name(source));
 
-    /* What it says ends up in the shards. */
-    Resolved resolved;
-    if (site_resolve(arena, folder->site, folder->path, path, &resolved))
-        access_merge(&folder->access, &resolved);
+    access_merge(&folder->access, &resolved); /* what it says ends up in the shards */
     file.yaml =
         yaml_read(arena, recipe_load(arena, file.bytes), recipe_size(file.bytes), source_name(source));
     merge_settings(arena, content, &file, source_name(source));
     return file;
 }
 
-void yaml_folder_read(Folder *folder, const char *path)
+/* Returns whether there is such a folder. */
+static bool read_folder(Folder *folder, const char *path, Neighbour *neighbour)
 {
     Arena *arena = folder->arena;
-    if (map_get(&folder->neighbours, path))
-        return;
-    Neighbour *neighbour = NEW(arena, Neighbour);
-    map_set(arena, &folder->neighbours, path, neighbour);
     Resolved resolved;
     if (!site_resolve(arena, folder->site, folder->path, path, &resolved)) {
         PUSH(arena, folder->absent, path);
-        return;
+        return false;
     }
     if (!S_ISDIR(resolved.stat.st_mode) || folder->site->descriptor)
-        return;
+        return false;
 
     Folder *listing =
         folder_list(arena, folder->site, resolved.path, path_join(arena, folder->relative, path));
@@ -66,4 +81,18 @@ void yaml_folder_read(Folder *folder, const char *path)
         if (name->kind == NAME_FILE)
             PUSH(arena, yaml->files,
                  read_file(folder, listing, path_join(arena, path, name->name), neighbour->content));
+    return true;
+}
+
+void yaml_folder_read(Folder *folder, const char *path)
+{
+    Arena *arena = folder->arena;
+    const char *name = path_is_above(path) ? path + strlen("../") : path;
+    Neighbour *neighbour = map_get(&folder->neighbours, name);
+    if (!neighbour) {
+        map_set(arena, &folder->neighbours, name, neighbour = NEW(arena, Neighbour));
+        if (!read_folder(folder, name, neighbour))
+            read_folder(folder, arena_printf(arena, "../%s", name), neighbour);
+    }
+    map_set(arena, &folder->neighbours, path, neighbour);
 }

@@ -21,5 +21,10 @@ static inline bool is_yaml_folder(const char *path)
     return *path && path[strlen(path) - 1] == '/';
 }
 
-/* Enters the folder among the neighbours, with the settings of all its files as the content. */
+/* Whether a file of this name in such a folder holds settings. */
+bool is_yaml_file(const char *name);
+
+/* Enters the folder among the neighbours, with the settings of all its files as the content. NAME/ and
+ * ../NAME/ both mean the one in the tag or, only if there is none, the one beside it: that may be of another
+ * run, so it never fills in what the tag's own leaves out. */
 void yaml_folder_read(Folder *folder, const char *path);

@@ -105,7 +105,10 @@ static void *make_folder(Arena *arena, void *context)
 {
     const Target *target = context;
     const Folder *folder = target->virtual ? target->presentation->folder : target->scan.folder;
-    Resolved resolved = resolve(arena, folder, target->virtual || !target->name ? "" : target->name->name);
+    /* A virtual folder is like the one that it hides, or else like the one that holds it. */
+    const Name *name = target->virtual ? folder_name(folder, target->virtual->path) : target->name;
+    bool has_own = name && name->kind == NAME_FOLDER && !name->claimed;
+    Resolved resolved = resolve(arena, folder, has_own ? name->name : "");
     Held *held = NEW(arena, Held);
     access_merge(&held->entry.stat, &resolved);
     held->entry.stat.st_size = resolved.stat.st_size;

@@ -5,12 +5,8 @@
 #include "reshard/base/log.h"
 #include "reshard/convert/convert.h"
 #include "reshard/scan/descriptor.h"
+#include "reshard/scan/yaml_folder.h"
 #include "reshard/tree/tree.h"
-
-static bool is_above(const char *path)
-{
-    return !strncmp(path, "../", 3);
-}
 
 /* ---- Presenting one folder ---- */
 
@@ -30,7 +26,7 @@ static void add_virtual(Arena *arena, Presentation *presentation, const char *pa
             "%s holds several checkpoints, and this view would call a file of each %s; put them in separate "
             "folders",
             presentation->folder->label, path);
-    if (!is_above(path) && strchr(path, '/'))
+    if (!path_is_above(path) && strchr(path, '/'))
         add_virtual(arena, presentation, path_parent(arena, path), NULL);
     Virtual *virtual = NEW(arena, Virtual);
     *virtual = (Virtual){path, file};
@@ -82,20 +78,48 @@ static bool some_family_rewrites(const Catalog *catalog, const char *path)
     return false;
 }
 
-static void find_stand_in(Request *request, Target *target)
+static void take_stand_in(Request *request, Target *target, Scan owner, const char *path)
+{
+    target->presentation = tree_present(request, owner);
+    target->virtual = map_get(&target->presentation->by_path, path);
+}
+
+/* A configuration that all the tags of `home` share follows the newest. */
+static void follow_newest(Request *request, Target *target, Scan home, const char *path)
+{
+    const char *newest = tree_newest_child(request->arena, home.folder);
+    if (newest && *newest && !strchr(newest, '/'))
+        take_stand_in(request, target, tree_descend(request, home, newest), path);
+}
+
+/* A scan does not watch the folder above it, so it may be older than the descriptor. */
+static Scan described_scan(Request *request, Scan home, const char *subfolder, const char *descriptor)
+{
+    Scan scan = tree_descend(request, home, subfolder);
+    if (map_get(&scan.folder->neighbours, descriptor))
+        return scan;
+    item_forget(scan.item);
+    return tree_descend(request, home, subfolder);
+}
+
+/* `above` is the scan of the folder that holds the target's, or has no folder. */
+static void find_stand_in(Request *request, Target *target, Scan above)
 {
     Arena *arena = request->arena;
     const Folder *folder = target->scan.folder;
+    const Catalog *catalog = folder->site->catalog;
+    const char *name = target->name->name;
     if (target->name->kind != NAME_FILE || folder->site->descriptor)
         return;
-    const char *path = arena_printf(arena, "../%s", target->name->name);
-    const char *owner = descriptor_subfolder(arena, folder, target->name->name);
-    if (!owner && some_family_rewrites(folder->site->catalog, path))
-        owner = tree_newest_child(arena, folder);
-    if (!owner || !*owner || strchr(owner, '/'))
-        return;
-    target->presentation = tree_present(request, tree_descend(request, target->scan, owner));
-    target->virtual = map_get(&target->presentation->by_path, path);
+    const char *path = arena_printf(arena, "../%s", name);
+    const char *described = descriptor_subfolder(arena, folder, name);
+    const char *as_yaml_folder = arena_printf(arena, "%s/", path_base(folder->relative));
+    if (described)
+        take_stand_in(request, target, described_scan(request, target->scan, described, path), path);
+    else if (above.folder && is_yaml_file(name) && some_family_rewrites(catalog, as_yaml_folder))
+        follow_newest(request, target, above, arena_printf(arena, "../%s%s", as_yaml_folder, name));
+    else if (some_family_rewrites(catalog, path))
+        follow_newest(request, target, target->scan, path);
 }
 
 /* ---- Walking ---- */
@@ -114,10 +138,23 @@ static const Presentation *shown_in(Request *request, Scan scan)
     return tree_present(request, newest ? tree_descend(request, scan, newest) : scan);
 }
 
+static bool is_descriptor_of(const Checkpoint *checkpoint, const char *name)
+{
+    if (!checkpoint->descriptor)
+        return false;
+    FOR_EACH(twin, checkpoint->descriptor->twins)
+        if (!strcmp((*twin)->file, name))
+            return true;
+    return !strcmp(checkpoint->descriptor->file, name);
+}
+
 static bool is_outdated(Request *request, const Presentation *presentation, Scan scan, const Name *name)
 {
     if (!*request->view->as || !presentation->plans.count || name->kind != NAME_FILE)
         return false;
+    FOR_EACH(checkpoint, scan.folder->checkpoints)
+        if (is_descriptor_of(*checkpoint, name->name))
+            return true;
     return convert_outdates(presentation->plans.items[0], name->name) ||
            descriptor_subfolder(request->arena, scan.folder, name->name);
 }
@@ -131,11 +168,14 @@ static bool is_shown(Request *request, const Presentation *presentation, Scan sc
 Target tree_resolve(Request *request, const char *path)
 {
     Target target = {.scan = tree_scan(request, "")};
+    Scan above = {0};
     for (const char *rest = path; *rest; rest += *rest == '/') {
-        if (target.name)
-            target.scan = tree_descend(request, target.scan, target.name->name);
+        if (target.name) {
+            above = target.scan;
+            target.scan = tree_descend(request, above, target.name->name);
+        }
         target.presentation = shown_in(request, target.scan);
-        target.virtual = is_above(rest) ? NULL : map_get(&target.presentation->by_path, rest);
+        target.virtual = path_is_above(rest) ? NULL : map_get(&target.presentation->by_path, rest);
         if (target.virtual)
             return target;
 
@@ -147,7 +187,7 @@ Target tree_resolve(Request *request, const char *path)
             refuse_code(ENOENT, "this view has no %s", path);
     }
     if (target.name)
-        find_stand_in(request, &target);
+        find_stand_in(request, &target, above);
     return target;
 }
 

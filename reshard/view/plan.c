@@ -192,6 +192,7 @@ static void fill_plan(void *argument)
     plan_quantization(plan);
     plan_rewrites(plan);
     checkpoint->layout->place(plan);
+    plan_twin_descriptors(plan);
     if (*view->as)
         convert_add_files(plan);
 }

@@ -1,6 +1,7 @@
 #include "reshard/view/rewrite.h"
 
 #include "reshard/format/json.h"
+#include "reshard/scan/descriptor.h"
 
 static Settings evaluate(Plan *plan, const Assignments *assignments)
 {
@@ -68,4 +69,18 @@ void plan_rewrites(Plan *plan)
         if (settings_apply(plan->arena, &settings, json))
             plan_add_json(plan, config->file, json, config->file);
     }
+}
+
+void plan_twin_descriptors(Plan *plan)
+{
+    const Descriptor *descriptor = plan->checkpoint->descriptor;
+    const Object *rewritten = NULL;
+    FOR_EACH(file, plan->files)
+        if (descriptor && !strcmp(file->path, descriptor->file))
+            rewritten = file->subject;
+    if (!rewritten)
+        return;
+    FOR_EACH(twin, descriptor->twins)
+        plan_add_json(plan, (*twin)->file,
+                      descriptor_rewrite_twin(plan->arena, *twin, rewritten, plan->sizes.mp), (*twin)->file);
 }

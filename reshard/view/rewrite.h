@@ -12,5 +12,8 @@ bool settings_apply(Arena *arena, const Settings *settings, Object *root);
 /* Adds a virtual file that holds `json`. `origin` is the source file it stands in for, or NULL. */
 void plan_add_json(Plan *plan, const char *path, const Object *json, const char *origin);
 
+/* Once the layout has placed its descriptor, adds the others of the same checkpoint. */
+void plan_twin_descriptors(Plan *plan);
+
 /* Stands in for a folder of YAML files, if the settings change it. */
 void plan_rewrite_yaml(Plan *plan, const Neighbour *folder, const Settings *settings);
