@@ -171,3 +171,9 @@ def test_the_folder_and_the_args(ckptfs, tmp_path):
 
     finer = ckptfs.mount(source, mp=2, vocab_multiple=4, **{"as": "megatron"})
     assert load(finer / shards[0])["args"].padded_vocab_size == 104
+
+
+def test_a_converted_checkpoint_knows_its_vocabulary_whatever_its_tokenizer(ckptfs, tmp_path):
+    converted = ckptfs.export(saved(tiny("llama"), tmp_path), mp=2, **{"as": "megatron"})
+    args = load(ckptfs.mount(converted, mp=1) / "release/mp_rank_00/model_optim_rng.pt")["args"]
+    assert (args.tokenizer_type, args.padded_vocab_size) == ("HuggingFaceTokenizer", 128)
