@@ -4,8 +4,8 @@
 #include <sys/param.h>
 
 #include "reshard/family/pattern.h"
+#include "reshard/layout/copies.h"
 #include "reshard/layout/megatron_optimizer.h"
-#include "reshard/model/extras.h"
 
 /* By how many numbers they have. With two, the second is a stage or an expert rank: only `args` can tell. */
 static const char *const folder_patterns[] = {
@@ -93,39 +93,6 @@ static void settle_sizes(Checkpoint *checkpoint)
         refuse("%s: a checkpoint may have at most %d pipeline chunks", checkpoint->folder->label, MAX_RANKS);
 }
 
-static const Logical *extra_like(const Checkpoint *checkpoint, const ShardSet *set, size_t index)
-{
-    const ShardSet *first = checkpoint->sets.items[0];
-    const Logical *one = index < first->extras.count ? first->extras.items[index].value : NULL;
-    const Logical *other = index < set->extras.count ? set->extras.items[index].value : NULL;
-    if (!one || !other || one->dtype != other->dtype || !shape_equal(&one->shape, &other->shape))
-        refuse("the tensors outside the model are not alike in %s and %s; if the shards do belong together, "
-               "give replicas=first",
-               first->names[0], set->names[0]);
-    return other;
-}
-
-/* A view's shard may start from any set, so the sets must agree on the tensors outside the model. */
-static void join_extras(Checkpoint *checkpoint)
-{
-    Arena *arena = checkpoint->folder->arena;
-    Replicas replicas = checkpoint->folder->site->options->source.replicas;
-    size_t sets = checkpoint->sets.count;
-    size_t most = 0;
-    FOR_EACH(set, checkpoint->sets)
-        most = MAX(most, (*set)->extras.count);
-    for (size_t index = 0; index < most && sets > 1 && replicas != REPLICAS_FIRST; index++) {
-        const Logical **copies = NEW_ARRAY(arena, const Logical *, sets);
-        for (size_t i = 0; i < sets; i++)
-            copies[i] = extra_like(checkpoint, checkpoint->sets.items[i], index);
-        const char *label =
-            arena_printf(arena, "a tensor outside the model of %s", checkpoint->folder->label);
-        const Logical *joined = replicas_join(arena, copies, (int)sets, replicas, label);
-        FOR_EACH(set, checkpoint->sets)
-            (*set)->extras.items[index].value = joined;
-    }
-}
-
 static void read_megatron(Checkpoint *checkpoint)
 {
     for (int stage = 0; stage < checkpoint->sizes.pp; stage++)
@@ -136,7 +103,7 @@ static void read_megatron(Checkpoint *checkpoint)
     FOR_EACH(set, checkpoint->sets)
         checkpoint_check_same(checkpoint, checkpoint->sets.items[0], *set);
     checkpoint_lift(checkpoint);
-    join_extras(checkpoint);
+    copies_join_extras(checkpoint, checkpoint->sets.items, checkpoint->sets.count);
     megatron_optimizer_read(checkpoint);
 }
 

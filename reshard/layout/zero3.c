@@ -1,5 +1,6 @@
 /* DeepSpeed's ZeRO 3: one model file for each data- and tensor-parallel rank, in which every parameter is
  * empty. Trained weights exist only as master weights in the optimizer's files, frozen ones as fragments. */
+#include "reshard/layout/zero3.h"
 #include "reshard/family/pattern.h"
 #include "reshard/layout/layout.h"
 #include "reshard/optimizer/flat.h"
@@ -7,17 +8,6 @@
 
 static const char MODEL_FILES[] = "zero_pp_rank_{dp}_mp_rank_{rank}_model_states.pt";
 static const char PLAIN_FILES[] = "mp_rank_{rank:02}_model_states.pt";
-
-typedef struct {
-    ShardSet **files;     /* by data-parallel rank; see open_later_files() */
-    bool *is_partitioned; /* by the index of a param */
-    const StageState *optimizer;
-} Zero3;
-
-static const char *model_file_name(Arena *arena, int dp, int rank)
-{
-    return arena_printf(arena, "zero_pp_rank_%d_mp_rank_%02d_model_states.pt", dp, rank);
-}
 
 static void find_zero3(Folder *folder)
 {
@@ -104,13 +94,13 @@ static void fill_trained(const Filler *filler, ShardSet *const *zero)
 
 static void fill_frozen(const Filler *filler)
 {
-    const Checkpoint *checkpoint = filler->checkpoint;
+    Checkpoint *checkpoint = filler->checkpoint;
     const Object *shapes = object_get(filler->model->document.root, "frozen_param_shapes");
     if (!object_is_mapping(shapes))
         return;
     FOR_EACH(member, shapes->members) {
         for (int i = 0; i < checkpoint->sizes.dp; i++) {
-            const ShardSet *set = ((const Zero3 *)checkpoint->state)->files[i];
+            const ShardSet *set = zero3_parse(checkpoint, i)->set;
             const Object *fragments =
                 object_get(set->shards[filler->rank].document.root, "frozen_param_fragments");
             filler->parts[i] = object_find(fragments, member->key);
@@ -181,65 +171,41 @@ static bool *fill_weights(Checkpoint *checkpoint)
     return filler.is_filled;
 }
 
-static Strings model_file_names(const Checkpoint *checkpoint, int dp)
-{
-    Strings files = {0};
-    for (int rank = 0; rank < checkpoint->sizes.mp; rank++)
-        PUSH(checkpoint->folder->arena, files, model_file_name(checkpoint->folder->arena, dp, rank));
-    return files;
-}
-
-/* Past the first data-parallel rank the files differ only in private state and frozen fragments, and parsing
- * thousands of them would hold up the mount. So without such fragments they are parsed by whoever builds on
- * one. */
-static ShardSet *open_later_files(Checkpoint *checkpoint, int dp)
-{
-    Folder *folder = checkpoint->folder;
-    Strings files = model_file_names(checkpoint, dp);
-    const Object *frozen =
-        object_get(checkpoint->sets.items[0]->shards[0].document.root, "frozen_param_shapes");
-    if (object_is_mapping(frozen) && frozen->members.count)
-        return folder_open_shards(folder, files.items, checkpoint->sizes.mp);
-    ShardSet *set = NEW(folder->arena, ShardSet);
-    *set =
-        (ShardSet){NEW_ARRAY(folder->arena, Shard, files.count), files.items, .ranks = checkpoint->sizes.mp};
-    for (size_t rank = 0; rank < files.count; rank++)
-        set->shards[rank] =
-            (Shard){files.items[rank], .source = folder_open_source(folder, files.items[rank])};
-    return set;
-}
-
 static void read_zero3(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
     Zero3 *zero3 = checkpoint->state;
-    zero3->files = NEW_ARRAY(arena, ShardSet *, (size_t)checkpoint->sizes.dp);
-    ShardSet *set = zero3->files[0] =
-        checkpoint_open(checkpoint, model_file_names(checkpoint, 0).items, checkpoint->sizes.mp);
-    for (int dp = 1; dp < checkpoint->sizes.dp; dp++)
-        zero3->files[dp] = open_later_files(checkpoint, dp);
-    model_gather(arena, &checkpoint->model, set, "module", NULL);
+    zero3->ranks = NEW_ARRAY(arena, DataRank, (size_t)checkpoint->sizes.dp);
+    ShardSet *set = zero3_parse(checkpoint, 0)->set;
     zero3->is_partitioned = fill_weights(checkpoint);
     checkpoint_identify(checkpoint);
+    zero3_join_buffers(checkpoint);
     checkpoint_lift(checkpoint);
+    zero3_join_rest(checkpoint);
     zero3->optimizer =
         optimizer_read(checkpoint, &(OptimizerSource){set, "optimizer", holdings_of(arena, set), 0});
 }
 
 /* ---- Placing ---- */
 
-/* `set`, with the shard that this rank starts from parsed. */
-static const ShardSet *parsed(Arena *arena, const ShardSet *set, int rank, int mp)
+/* With no whole tensor, an entry is written as it was stored: empty. Private state is that of the
+ * data-parallel rank. */
+static const Param *entry_for(Arena *arena, const Zero3 *zero3, int dp, const Param *param, bool stays_empty)
 {
-    ShardSet *copy = arena_copy(arena, set, sizeof *set);
-    copy->shards = arena_copy(arena, set->shards, (size_t)set->ranks * sizeof(Shard));
-    Shard *shard = &copy->shards[source_rank(rank, mp, set->ranks)];
-    const char *name = source_name(shard->source);
-    if (!shard->document.root)
-        shard->document = torch_read(arena, recipe_source(arena, shard->source), name);
-    if (!object_is_mapping(object_get(shard->document.root, "module")))
-        refuse("%s holds no dict of weights under module; restore the right file", name);
-    return copy;
+    const Model *model = zero3->ranks[dp].model;
+    bool is_partitioned = zero3->is_partitioned[param->index];
+    if (is_partitioned ? !stays_empty : param->cut.copies != COPIES_OWN || !model)
+        return param;
+    Param *entry = arena_copy(arena, param, sizeof *param);
+    if (is_partitioned) {
+        entry->whole = NULL;
+    } else {
+        const Param *own = map_get(&model->by_name, param->name);
+        entry->stored = own->stored;
+        entry->pieces = own->pieces;
+        entry->tied = NULL;
+    }
+    return entry;
 }
 
 /* With no plan for the optimizer, an ordinary model file with whole weights. */
@@ -250,16 +216,11 @@ static const Recipe *build_model_file(Arena *arena, const VirtualFile *file)
     const Zero3 *zero3 = checkpoint->state;
     const StagePlan *optimizer = file->subject;
     int dp = source_rank(file->place.dp, plan->sizes.dp, checkpoint->sizes.dp);
-    Writer *writer = writer_begin(
-        arena, plan, parsed(arena, zero3->files[dp], file->place.mp, plan->sizes.mp), file->place.mp);
+    int from = source_rank(file->place.mp, plan->sizes.mp, checkpoint->sizes.mp);
+    Writer *writer = writer_begin(arena, plan, zero3_files_for(arena, checkpoint, dp, from), file->place.mp);
     Object *weights = writer_weights(writer, "module");
-    FOR_EACH(entry, checkpoint->model.params) {
-        /* With no whole tensor, an entry is written as it was stored: empty. */
-        Param as_stored = **entry;
-        as_stored.whole = NULL;
-        writer_put(writer, weights, optimizer && zero3->is_partitioned[as_stored.index] ? &as_stored : *entry,
-                   NULL);
-    }
+    FOR_EACH(param, checkpoint->model.params)
+        writer_put(writer, weights, entry_for(arena, zero3, dp, *param, optimizer != NULL), NULL);
     if (optimizer)
         zero_describe(writer, optimizer, file->place.dp);
     else
@@ -279,7 +240,7 @@ static void place_zero3(Plan *plan)
     for (int dp = 0; dp < (optimizer ? plan->sizes.dp : 1); dp++)
         for (int rank = 0; rank < plan->sizes.mp; rank++)
             plan_add(plan, (VirtualFile){
-                               .path = optimizer ? model_file_name(arena, dp, rank)
+                               .path = optimizer ? zero3_file_name(arena, dp, rank)
                                                  : arena_printf(arena, "mp_rank_%02d_model_states.pt", rank),
                                .build = build_model_file,
                                .subject = optimizer,

@@ -71,6 +71,62 @@ def test_rng_state_comes_from_where_the_data_starts(ckptfs, tmp_path):
             assert state["rng_state"].tolist() == [from_place, from_rank]
 
 
+BUFFER = "transformer.rotary_emb.inv_freq"
+
+
+def zero3_with(folder, edit):
+    """Saves at mp=2 and dp=3, once `edit(state, dp_rank)` has changed each model file."""
+    files = TRAINING.zero_files(2, 3, stage=3)
+    for place in range(3):
+        for rank in range(2):
+            name = f"zero_pp_rank_{place}_{shard_name(rank)}"
+            files[name] = files[name] | {"module": files[name]["module"].copy()}
+            edit(files[name], place)
+    return save(folder, files)
+
+
+@pytest.mark.parametrize(("key", "holder"), [(BUFFER, lambda state: state["module"]), ("ema", lambda state: state)])
+def test_zero3_checks_what_every_data_parallel_rank_holds(ckptfs, tmp_path, key, holder):
+    def add(state, place):
+        holder(state)[key] = torch.full([4], [1.0, 1.0, 4.0][place])
+
+    source = zero3_with(tmp_path, add)
+    ckptfs.refuses(source, "ranks 0 and 2", "replicas=first", mp=1, optimizer="drop", **TRAINING.options)
+    for replicas, value in ("first", 1.0), ("mean", 2.0):
+        mount = ckptfs.mount(source, mp=3, dp=4, replicas=replicas, **TRAINING.options)
+        for place in 0, 3:
+            assert holder(load(mount / f"zero_pp_rank_{place}_{shard_name(2)}"))[key].tolist() == [value] * 4
+
+
+def test_zero3_ranks_keep_what_is_theirs(ckptfs, tmp_path):
+    def add(state, place):
+        state["module"]["transformer._extra_state"] = torch.tensor([place])
+        state.update({} if place else {"best_loss": torch.tensor(0.5)})
+
+    mount = ckptfs.mount(zero3_with(tmp_path, add), mp=1, **TRAINING.options)
+    for place in range(3):
+        state = load(mount / f"zero_pp_rank_{place}_{shard_name(0)}")
+        assert state["module"]["transformer._extra_state"].tolist() == [place]
+        assert ("best_loss" in state) == (place == 0)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda state: state.update(global_steps=-1), "global_steps is"),
+        (lambda state: state["module"].update({BUFFER: torch.ones(4)}), "hold different tensors"),
+        (lambda state: state.update(ema=torch.ones(4)), "outside the model"),
+    ],
+)
+def test_zero3_checks_a_later_rank_s_file_before_it_builds_on_it(ckptfs, tmp_path, edit, words):
+    source = zero3_with(tmp_path, lambda state, place: place == 2 and edit(state))
+    mount = ckptfs.mount(source, mp=1, **TRAINING.options)
+    load(mount / f"zero_pp_rank_1_{shard_name(0)}")
+    with pytest.raises(OSError, match="Input/output"):
+        load(mount / f"zero_pp_rank_2_{shard_name(0)}")
+    assert words in mount.errors()
+
+
 def test_dtype_needs_the_state_dropped(ckptfs, tmp_path):
     ckptfs.refuses(save(tmp_path, TRAINING.zero_files(2, 3)), "optimizer=drop", dtype="bf16", **TRAINING.options)
 
