@@ -22,7 +22,7 @@ typedef struct MegatronOptimizer MegatronOptimizer;
 typedef struct {
     int numbers; /* in the name of a rank's folder */
     Stages stages;
-    Params *chunks;               /* what each holds of the model, in its order; see megatron_chunk() */
+    Params *chunks;               /* what each holds of the model, in the job's order; see megatron_chunk() */
     MegatronOptimizer *optimizer; /* NULL if it has none, or none is wanted */
 } Megatron;
 
@@ -49,6 +49,9 @@ Param megatron_renumber(Arena *arena, const Family *family, const Param *param, 
 
 /* The name in a model of the family's tied head. */
 const char *megatron_head_name(Arena *arena, const Family *family);
+
+/* Whether a job makes `param` after the tied head of this name. */
+bool megatron_follows_head(const Param *param, const char *head, const Param *embedding);
 
 /* Refuses a tensor that the family puts on no stage. */
 void megatron_check_staged(const Family *family, const Param *param);

@@ -28,6 +28,11 @@ static bool is_saved(Part part, int expert_rank)
     return part == PART_EXPERTS || expert_rank == 0;
 }
 
+static Cut kind_cut(int kind, const Cut *of_param)
+{
+    return kind ? moment_cut(of_param) : *of_param;
+}
+
 /* ---- Reading ---- */
 
 Distributed *megatron_distributed_open(Checkpoint *checkpoint)
@@ -110,9 +115,10 @@ static void lift_buffer(const Lifter *lifter, int index, int kind, const Params 
                                         recipe_slice(arena, flats[rank], (uint64_t)end * FLOAT32->size,
                                                      (uint64_t)shape_elements(shape) * FLOAT32->size),
                                         FLOAT32, shape);
-        *whole = cut_join(
-            arena, &param->cut, pieces, ranks, lifter->checkpoint->folder->site->options->source.replicas,
-            arena_printf(arena, "%s of %s of %s", kinds[kind], param->name, lifter->set->names[0]));
+        Cut cut = kind_cut(kind, &param->cut);
+        *whole =
+            cut_join(arena, &cut, pieces, ranks, lifter->checkpoint->folder->site->options->source.replicas,
+                     arena_printf(arena, "%s of %s of %s", kinds[kind], param->name, lifter->set->names[0]));
     }
 }
 
@@ -163,9 +169,9 @@ static Object *compose_buffer(Arena *arena, const VirtualFile *file, const Param
     for (int kind = 0; kind < KINDS; kind++) {
         for (size_t i = 0; i < params->count; i++) {
             size_t index = params->items[params->count - 1 - i]->index;
-            parts[i] =
-                logical_bytes(arena, cut_piece(arena, &plan->cuts[index], distributed->wholes[index][kind],
-                                               file->place.mp, plan->sizes.mp));
+            Cut cut = kind_cut(kind, &plan->cuts[index]);
+            parts[i] = logical_bytes(arena, cut_piece(arena, &cut, distributed->wholes[index][kind],
+                                                      file->place.mp, plan->sizes.mp));
         }
         const Recipe *flat = recipe_concat(arena, parts, params->count);
         shape.size[0] = (int64_t)(recipe_size(flat) / FLOAT32->size);

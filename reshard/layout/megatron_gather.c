@@ -2,9 +2,8 @@
 #include <inttypes.h>
 #include <sys/param.h>
 
+#include "reshard/layout/copies.h"
 #include "reshard/layout/megatron.h"
-
-typedef VECTOR(const Param *) Holders;
 
 typedef struct {
     Arena *arena;
@@ -148,43 +147,20 @@ static void adopt_chunk(Gathering *gathering, int chunk, int first_layer)
     }
 }
 
-/* ---- Copies ---- */
+/* ---- Listing ---- */
 
-static const Logical *piece_like(Arena *arena, const Param *param, const Param *holder, int rank)
+/* Optimizers go by the order in which a job makes its parameters, but BERT saves its tied head last. */
+static void move_head_up(Checkpoint *checkpoint, Params *chunk)
 {
-    const Logical *first = param->pieces[rank];
-    const Logical *piece = holder->pieces ? holder->pieces[rank] : NULL;
-    if (!piece || piece->dtype != first->dtype || !shape_equal(&piece->shape, &first->shape))
-        refuse("%s is %s %s in %s, unlike its copy %s in %s; these shards do not belong together, so restore "
-               "the right file",
-               param->name, first->dtype->name, shape_text(arena, &first->shape), param->files[rank],
-               holder->name, holder->files[rank]);
-    return piece;
-}
-
-/* Every expert rank holds what is not an expert, and the last stage holds a tied embedding. */
-static void join_copies(Gathering *gathering, Param *param)
-{
-    Arena *arena = gathering->arena;
-    Checkpoint *checkpoint = gathering->checkpoint;
-    const Holders *holders = map_get_at(&gathering->holders, param);
-    if (holders->count == 1 || !param->pieces)
+    const Family *family = checkpoint->family;
+    Param *last = chunk->count ? chunk->items[chunk->count - 1] : NULL;
+    if (!last || !family->tied_to || strcmp(last->name, family->tied_to) != 0)
         return;
-    const Rule *rule = param_rule(param, checkpoint->family, &checkpoint->facts);
-    if (rule && rule->copies == COPIES_OWN)
-        return;
-    const Logical **joined = NEW_ARRAY(arena, const Logical *, (size_t)param->ranks);
-    for (int rank = 0; rank < param->ranks; rank++) {
-        const Logical **copies = NEW_ARRAY(arena, const Logical *, holders->count);
-        for (size_t i = 0; i < holders->count; i++)
-            copies[i] = piece_like(arena, param, holders->items[i], rank);
-        const Param *last = holders->items[holders->count - 1];
-        const char *label = arena_printf(arena, "%s of %s, with its copies up to %s of %s,", param->name,
-                                         param->files[rank], last->name, last->files[rank]);
-        joined[rank] = replicas_join(arena, copies, (int)holders->count,
-                                     checkpoint->folder->site->options->source.replicas, label);
-    }
-    param->pieces = joined;
+    const char *head = megatron_head_name(checkpoint->folder->arena, family);
+    size_t place = chunk->count - 1;
+    for (; place && megatron_follows_head(chunk->items[place - 1], head, last); place--)
+        chunk->items[place] = chunk->items[place - 1];
+    chunk->items[place] = last;
 }
 
 static void list_chunks(const Gathering *gathering, Megatron *state)
@@ -203,6 +179,7 @@ static void list_chunks(const Gathering *gathering, Megatron *state)
             PUSH(arena, state->chunks[i], param);
             PUSH(arena, checkpoint->sets.items[i % checkpoint->sets.count]->params, param);
         }
+        move_head_up(checkpoint, &state->chunks[i]);
     }
 }
 
@@ -214,8 +191,9 @@ void megatron_gather(Checkpoint *checkpoint)
     count_layers_and_experts(&gathering, stages);
     for (int chunk = 0; chunk < stages_chunks(stages); chunk++)
         adopt_chunk(&gathering, chunk, stages->bounds[chunk]);
+    /* Every expert rank holds what is not an expert, and the last stage holds a tied embedding. */
     FOR_EACH(param, checkpoint->model.params)
-        join_copies(&gathering, *param);
+        copies_join_param(checkpoint, *param, map_get_at(&gathering.holders, *param));
     list_chunks(&gathering, checkpoint->state);
     checkpoint_identify(checkpoint);
 }

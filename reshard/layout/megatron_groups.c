@@ -29,7 +29,7 @@ bool megatron_groups_follow_model(const Object *optimizer)
     return object_get(first, "is_decoupled_lr") && !object_get(first, "default_config");
 }
 
-static bool is_of_vectors(const Object *group)
+bool megatron_group_is_of_vectors(const Object *group)
 {
     const Object *decay = object_get(group, "wd_mult");
     return decay && !value_is_true(decay);
@@ -79,15 +79,18 @@ void megatron_groups_arrange(Arena *arena, Object *optimizer, Arrangement arrang
         if (object_get(*group, "is_expert_parallel"))
             object_set(arena, *group, "is_expert_parallel", object_bool(arena, arrangement.is_for_experts));
     Object **pair = groups->items.items;
-    if (groups->items.count != 2 || is_of_vectors(pair[0]) == is_of_vectors(pair[1]))
+    if (groups->items.count != 2)
         return;
-    if (is_of_vectors(pair[0]) != arrangement.vectors_first) {
+    bool vectors_first = megatron_group_is_of_vectors(pair[0]);
+    if (vectors_first == megatron_group_is_of_vectors(pair[1]))
+        return;
+    if (vectors_first != arrangement.vectors_first) {
         swap_pair(groups);
         for (size_t i = 0; i < COUNT_OF(master_keys); i++)
             swap_pair(object_get(optimizer, master_keys[i]));
         renumber(arena, inner_of(optimizer), groups);
     }
     /* Only a distributed optimizer's groups do not come from their members. */
-    if (arrangement.lacks_vectors && !object_get(pair[1], "params"))
+    if (arrangement.is_for_experts && arrangement.lacks_vectors && !object_get(pair[1], "params"))
         groups->items.count = 1;
 }

@@ -80,6 +80,16 @@ const char *megatron_head_name(Arena *arena, const Family *family)
     return name;
 }
 
+/* A job makes the head with the rest of its module, or else right after the module around the embedding. */
+bool megatron_follows_head(const Param *param, const char *head, const Param *embedding)
+{
+    const char *dot = strrchr(head, '.');
+    if (dot && !strncmp(head, param->name, (size_t)(dot - head) + 1))
+        return true;
+    return embedding->nest.count && param->nest.count &&
+           !object_equal(param->nest.items[0].key, embedding->nest.items[0].key);
+}
+
 void megatron_check_staged(const Family *family, const Param *param)
 {
     if (megatron_number(&family->layers, "layer", param->name) < 0 &&

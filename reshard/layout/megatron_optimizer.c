@@ -3,26 +3,28 @@
 #include "reshard/layout/megatron_optimizer.h"
 
 #include <errno.h>
-#include <sys/param.h>
 
 #include "reshard/family/pattern.h"
 
 typedef struct {
     const ShardSet *set;     /* made up: each document holds just this `optimizer` */
     const StageState *state; /* NULL if it is distributed, or the shard has no such part */
+    bool had_vectors_first;
 } SavedPart;
 
 struct MegatronOptimizer {
     SavedPart (*parts)[PART_EXPERTS + 1]; /* by set */
     Distributed *distributed;
     size_t most_groups;
+    int fullest;            /* the first set with that many */
     const char *unreadable; /* why no view can have it, or NULL */
     const char *uncuttable; /* why only the source's own sizes can */
 };
 
 struct OptimizerPlan {
-    bool is_unchanged; /* then only `source` counts */
+    bool is_unchanged; /* what the shards hold of it; then only `source` counts */
     const ShardSet *source;
+    bool moves; /* whether layers or experts change places */
     struct {
         const ShardSet *like;
         const StagePlan *state;
@@ -58,11 +60,12 @@ static Object *optimizer_of(const ShardSet *set, int rank)
 
 /* ---- Reading ---- */
 
-static const ShardSet *isolate(const Checkpoint *checkpoint, const ShardSet *set, Part part)
+static SavedPart isolate(const Checkpoint *checkpoint, const ShardSet *set, Part part)
 {
     Arena *arena = checkpoint->folder->arena;
     ShardSet *alone = NEW(arena, ShardSet);
     *alone = (ShardSet){NEW_ARRAY(arena, Shard, (size_t)set->ranks), set->names, .ranks = set->ranks};
+    SavedPart isolated = {.set = alone};
     for (int rank = 0; rank < set->ranks; rank++) {
         const Object *saved = optimizer_of(set, rank);
         bool is_chain = object_is_sequence(saved);
@@ -72,11 +75,12 @@ static const ShardSet *isolate(const Checkpoint *checkpoint, const ShardSet *set
                    checkpoint->sizes.ep > 1 ? "one optimizer for its experts and one for the rest"
                                             : "one optimizer");
         Object *optimizer = object_clone(arena, is_chain ? object_at(saved, part) : saved, NULL);
+        isolated.had_vectors_first = megatron_group_is_of_vectors(object_at(megatron_groups(optimizer), 0));
         megatron_groups_arrange(arena, optimizer, (Arrangement){0});
         alone->shards[rank].document.root = object_container(arena, OBJECT_DICT);
         object_set(arena, alone->shards[rank].document.root, "optimizer", optimizer);
     }
-    return alone;
+    return isolated;
 }
 
 static void read_part(Checkpoint *checkpoint, int index, Part part)
@@ -85,9 +89,12 @@ static void read_part(Checkpoint *checkpoint, int index, Part part)
     const Grid *sizes = &checkpoint->sizes;
     MegatronOptimizer *optimizer = ((Megatron *)checkpoint->state)->optimizer;
     SavedPart *saved = &optimizer->parts[index][part];
-    saved->set = isolate(checkpoint, checkpoint->sets.items[index], part);
+    *saved = isolate(checkpoint, checkpoint->sets.items[index], part);
     const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
-    optimizer->most_groups = MAX(optimizer->most_groups, groups ? groups->items.count : 0);
+    if (groups && groups->items.count > optimizer->most_groups) {
+        optimizer->most_groups = groups->items.count;
+        optimizer->fullest = index;
+    }
     if (optimizer->distributed)
         return;
     OptimizerSource source = {saved->set, "optimizer", .stage = index};
@@ -180,38 +187,69 @@ static bool keeps_pieces(const Plan *plan)
     return plan->sizes.mp == plan->checkpoint->sizes.mp;
 }
 
-static Arrangement arrange(const Object *like, const Holdings *holdings, Part part)
+/* Where only a distributed optimizer's options are left, a parameter's shape tells its group. */
+static Arrangement arrange(const SavedPart *like, const Holdings *holdings, Part part)
 {
-    Arrangement arrangement = {.is_for_experts = part == PART_EXPERTS, .lacks_vectors = part == PART_EXPERTS};
+    Arrangement arrangement = {.is_for_experts = part == PART_EXPERTS, .lacks_vectors = true};
+    bool is_first = megatron_groups_follow_model(optimizer_of(like->set, 0));
     FOR_EACH(holding, *holdings) {
-        bool is_vector = holding->param->whole->shape.axes == 1;
+        const Object *group = optimizer_group_of(like->state, holding->param);
+        if (like->state && !group)
+            continue;
+        bool is_vector = group ? megatron_group_is_of_vectors(group) : holding->param->whole->shape.axes == 1;
+        arrangement.vectors_first |= is_vector && is_first;
         arrangement.lacks_vectors &= !is_vector;
-        arrangement.vectors_first |=
-            is_vector && holding == holdings->items && megatron_groups_follow_model(like);
+        is_first = false;
     }
     return arrangement;
 }
 
+_Noreturn static void refuse_lacking(const Plan *plan, Grid place, const char *what)
+{
+    refuse("%s: stage %d would have no %s, and versions of Megatron-LM differ in what optimizer it then has; "
+           "give other stages=, or optimizer=drop",
+           plan->checkpoint->folder->label, place.pp, what);
+}
+
+/* A job spares an embedding from weight decay by its name, which the tied head does not share. */
+static void check_tied_head(const Plan *plan, const SavedPart *like, const Holdings *holdings)
+{
+    const char *embedding = plan->checkpoint->family->tied_to;
+    FOR_EACH(holding, *holdings)
+        if (embedding && !strcmp(holding->name, embedding) &&
+            megatron_group_is_of_vectors(optimizer_group_of(like->state, holding->param)))
+            refuse("%s: the embedding has no weight decay, and nothing tells in which group a job would put "
+                   "the last stage's copy of it; change only mp=, or give optimizer=drop",
+                   plan->checkpoint->folder->label);
+}
+
 static void plan_part(Plan *plan, OptimizerPlan *planned, Grid place, const Params *rounds, Part part)
 {
-    const Checkpoint *checkpoint = plan->checkpoint;
-    const MegatronOptimizer *optimizer = ((const Megatron *)checkpoint->state)->optimizer;
-    const SavedPart *like =
-        &optimizer->parts[megatron_nearest_set(plan, &place)][checkpoint->sizes.ep > 1 ? part : 0];
-    const Object *saved = optimizer_of(like->set, 0);
-    OptimizerTarget target = {like->state, .keeps_empty_groups =
-                                               part == PART_DENSE && !megatron_groups_follow_model(saved)};
+    const MegatronOptimizer *optimizer = ((const Megatron *)plan->checkpoint->state)->optimizer;
+    /* A distributed optimizer's groups are copied, and a stage with no layers may lack one. */
+    int set = optimizer->distributed ? optimizer->fullest : megatron_nearest_set(plan, &place);
+    const SavedPart *like = &optimizer->parts[set][plan->checkpoint->sizes.ep > 1 ? part : PART_DENSE];
+    bool follows_model = megatron_groups_follow_model(optimizer_of(like->set, 0));
+    OptimizerTarget target = {like->state, .keeps_empty_groups = part == PART_DENSE && !follows_model};
     for (int round = 0; round < plan->sizes.vpp; round++)
-        add_holdings(plan->arena, &target.holdings,
-                     megatron_trained(plan->arena, checkpoint->family, &plan->sizes, &rounds[round], part));
+        add_holdings(
+            plan->arena, &target.holdings,
+            megatron_trained(plan->arena, plan->checkpoint->family, &plan->sizes, &rounds[round], part));
     if (!target.holdings.count)
-        refuse("%s: stage %d would have no %s, and versions of Megatron-LM differ in what optimizer it then "
-               "has; "
-               "give other stages=, or optimizer=drop",
-               checkpoint->folder->label, place.pp, part == PART_EXPERTS ? "experts" : "parameters");
+        refuse_lacking(plan, place, part == PART_EXPERTS ? "experts" : "parameters");
     planned->parts[part].like = like->set;
     planned->parts[part].state = optimizer_plan(plan, &target);
-    planned->parts[part].arrangement = arrange(saved, &target.holdings, part);
+
+    Arrangement arrangement = arrange(like, &target.holdings, part);
+    if (!planned->moves) {
+        arrangement.vectors_first = like->had_vectors_first;
+    } else if (part == PART_DENSE) {
+        if (follows_model && arrangement.lacks_vectors && optimizer->most_groups > 1)
+            refuse_lacking(plan, place, "parameters without weight decay");
+        if (place.pp)
+            check_tied_head(plan, like, &target.holdings);
+    }
+    planned->parts[part].arrangement = arrangement;
 }
 
 const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, Grid place,
@@ -232,30 +270,33 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
     bool moves = !stages_equal(stages, &source->stages) || plan->sizes.ep != checkpoint->sizes.ep;
     OptimizerPlan *planned = NEW(plan->arena, OptimizerPlan);
     planned->source = checkpoint->sets.items[megatron_nearest_set(plan, &place)];
-    planned->is_unchanged = !moves && keeps_pieces(plan);
-    if (!planned->is_unchanged) {
+    bool keeps_state = !moves && keeps_pieces(plan);
+    planned->moves = moves;
+    planned->is_unchanged = optimizer->distributed ? !moves : keeps_state;
+    if (!keeps_state)
         refuse_problem(optimizer->uncuttable);
-        if (moves && optimizer->most_groups > 2)
-            refuse("%s: the optimizer has more than Megatron-LM's two groups, and nothing tells how other "
-                   "stages "
-                   "or expert ranks would list them; change only mp=, or give optimizer=drop",
-                   label);
-        for (int part = 0; part < megatron_parts(&plan->sizes); part++)
-            plan_part(plan, planned, place, rounds, (Part)part);
-    }
+    if (moves && optimizer->most_groups > 2)
+        refuse("%s: the optimizer has more than Megatron-LM's two groups, and nothing tells how other stages "
+               "or expert ranks would list them; change only mp=, or give optimizer=drop",
+               label);
+    for (int part = 0; !planned->is_unchanged && part < megatron_parts(&plan->sizes); part++)
+        plan_part(plan, planned, place, rounds, (Part)part);
     if (optimizer->distributed)
-        megatron_distributed_place(plan, optimizer->distributed, place,
-                                   planned->is_unchanged ? NULL : rounds);
+        megatron_distributed_place(plan, optimizer->distributed, place, keeps_state ? NULL : rounds);
     return planned;
 }
 
 /* ---- Writing ---- */
 
+static const Object *nearest_optimizer(const Writer *writer, const ShardSet *set)
+{
+    return optimizer_of(set, source_rank(writer->rank, writer->plan->sizes.mp, set->ranks));
+}
+
 static Object *compose_part(const Writer *writer, const OptimizerPlan *planned, Part part)
 {
     Arena *arena = writer->arena;
-    const ShardSet *like = planned->parts[part].like;
-    const Object *saved = optimizer_of(like, source_rank(writer->rank, writer->plan->sizes.mp, like->ranks));
+    const Object *saved = nearest_optimizer(writer, planned->parts[part].like);
     Object *optimizer = planned->parts[part].state
                             ? optimizer_object(arena, planned->parts[part].state, writer->rank)
                             : object_clone(arena, saved, NULL);
@@ -269,7 +310,7 @@ void megatron_optimizer_put(Writer *writer, const OptimizerPlan *planned)
         return;
     Arena *arena = writer->arena;
     Object *optimizer = planned->is_unchanged
-                            ? object_clone(arena, optimizer_of(planned->source, writer->rank), NULL)
+                            ? object_clone(arena, nearest_optimizer(writer, planned->source), NULL)
                             : compose_part(writer, planned, PART_DENSE);
     if (!planned->is_unchanged && writer->plan->sizes.ep > 1) {
         Object *both = object_container(arena, OBJECT_LIST);

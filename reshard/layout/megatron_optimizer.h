@@ -34,11 +34,14 @@ void megatron_optimizer_put(Writer *writer, const OptimizerPlan *plan);
 typedef struct {
     bool is_for_experts;
     bool vectors_first;
-    bool lacks_vectors; /* then that group is left out */
+    bool lacks_vectors; /* then the experts' optimizer leaves that group out */
 } Arrangement;
 
 /* The list of an optimizer's groups, or NULL if it is of an unknown form. */
 Object *megatron_groups(const Object *optimizer);
+
+/* Whether it is the one with no weight decay. A job may put its embeddings there too. */
+bool megatron_group_is_of_vectors(const Object *group);
 
 /* Whether the job that saved it lists groups as their first members appear on each stage. */
 bool megatron_groups_follow_model(const Object *optimizer);

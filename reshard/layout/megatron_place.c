@@ -85,16 +85,6 @@ static const Param *tied_head(Plan *plan)
     return head;
 }
 
-/* A job makes the head with the rest of its module, or else right after the module around the embedding. */
-static bool follows_head(const Param *param, const Param *head, const Param *embedding)
-{
-    const char *dot = strrchr(head->name, '.');
-    if (dot && !strncmp(head->name, param->name, (size_t)(dot - head->name) + 1))
-        return true;
-    return embedding->nest.count && param->nest.count &&
-           !object_equal(param->nest.items[0].key, embedding->nest.items[0].key);
-}
-
 /* The seats of each chunk, in the order of its state dict. */
 static Seats *seat_model(Plan *plan, const Stages *stages)
 {
@@ -105,7 +95,7 @@ static Seats *seat_model(Plan *plan, const Stages *stages)
     Seats *chunks = NEW_ARRAY(arena, Seats, (size_t)last + 1);
     const Param *head = tied_head(plan);
     FOR_EACH(param, *params) {
-        if (head && follows_head(*param, head, params->items[head->index])) {
+        if (head && megatron_follows_head(*param, head->name, params->items[head->index])) {
             PUSH(arena, chunks[last], (Seat){head, head->key, last, EVERY_EXPERT_RANK});
             head = NULL;
         }

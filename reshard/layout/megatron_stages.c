@@ -67,15 +67,15 @@ static void rewrite_split(Plan *plan, const Stages *stages)
     }
 }
 
-static void check_split(Plan *plan, const Stages *stages, bool is_new)
+static void check_split(Plan *plan, const Stages *stages)
 {
     const char *label = plan->checkpoint->folder->label;
     bool may_be_uneven = value_is_true(facts_get(&plan->facts, "uneven_stages"));
     if (stages->vpp > 1 && stages->pp == 1)
         refuse("%s: vpp=%d needs a pipeline; give pp=2 or more", label, stages->vpp);
-    if (is_even(stages) || (may_be_uneven && (plan->view.stage_bounds || !is_new)))
+    if (is_even(stages) || (may_be_uneven && plan->view.stage_bounds))
         return;
-    if (plan->view.stage_bounds || !is_new)
+    if (plan->view.stage_bounds)
         refuse(
             "%s: a job of the family %s cannot load the unequal stages %s; give a pp= or stages= that makes "
             "them equal",
@@ -96,7 +96,8 @@ Stages megatron_stages(Plan *plan, const Stages *source)
     Stages stages = stages_of_view(plan->arena, &plan->view, source, plan->sizes.pp, plan->sizes.vpp,
                                    plan->checkpoint->folder->label);
     bool is_new = !stages_equal(&stages, source);
-    check_split(plan, &stages, is_new);
+    if (is_new)
+        check_split(plan, &stages);
     /* Documents made elsewhere may describe any split. */
     if (is_new || !megatron_state(plan->checkpoint))
         rewrite_split(plan, &stages);

@@ -54,13 +54,20 @@ static void tie_layer(Pipeline *pipeline, size_t index)
 
 /* ---- By the names in `param_shapes` ---- */
 
-static Strings stage_names(const Search *search, int stage)
+typedef struct {
+    const char *name;
+    const Object *shape;
+} Named;
+
+typedef VECTOR(Named) NamedShapes;
+
+static NamedShapes stage_names(const Search *search, int stage)
 {
-    Strings names = {0};
+    NamedShapes names = {0};
     if (search->shapes[stage])
         FOR_EACH(group, search->shapes[stage]->items)
             FOR_EACH(member, (*group)->members)
-                PUSH(search->arena, names, value_text(search->arena, member->key));
+                PUSH(search->arena, names, (Named){value_text(search->arena, member->key), member->value});
     return names;
 }
 
@@ -80,18 +87,29 @@ static const char *tied_member(Search *search, const char *name)
     return name + strlen(key) + (name[strlen(key)] == '.');
 }
 
-/* The tied module is saved under a position, but named by its key. */
-static void find_tied_layers(Search *search, const bool *is_named, const char *member)
+static bool holds_all(const Search *search, const Layer *layer, const NamedShapes *members)
+{
+    FOR_EACH(member, *members) {
+        const Param *param = map_get(&search->checkpoint->model.by_name,
+                                     arena_printf(search->arena, "%d.%s", layer->position, member->name));
+        Shape shape;
+        if (!param || !param->pieces || !object_shape(member->shape, &shape) ||
+            !shape_equal(&shape, &param->pieces[0]->shape))
+            return false;
+    }
+    return true;
+}
+
+/* The tied module is saved under a position, but named by its key. A frozen layer is not named either. */
+static void find_tied_layers(Search *search, const bool *is_named, const NamedShapes *members)
 {
     Pipeline *pipeline = search->pipeline;
-    for (size_t i = 0; i < pipeline->layers.count; i++) {
-        const char *name = arena_printf(search->arena, "%d.%s", pipeline->layers.items[i].position, member);
-        if (!is_named[i] && map_get(&search->checkpoint->model.by_name, name))
+    for (size_t i = 0; i < pipeline->layers.count; i++)
+        if (!is_named[i] && holds_all(search, &pipeline->layers.items[i], members))
             tie_layer(pipeline, i);
-    }
     if (!pipeline->tied)
         refuse_code(ENOENT, "no layer file in %s holds %s of the tied module `%s`; restore the missing one",
-                    search->checkpoint->folder->label, member, pipeline->tied_key);
+                    search->checkpoint->folder->label, members->items[0].name, pipeline->tied_key);
 }
 
 static void share_by_names(Search *search)
@@ -103,34 +121,34 @@ static void share_by_names(Search *search)
         FOR_EACH(param, layer->set->params)
             map_set(search->arena, &layer_of, (*param)->name, layer);
 
-    const char *member = NULL;
+    NamedShapes tied = {0};
     for (int stage = 0; stage < search->pp; stage++) {
         Share *share = &search->shares[stage];
         share->begin = share->end = stage ? share[-1].end : 0;
-        Strings names = stage_names(search, stage);
-        FOR_EACH(name, names) {
-            const char *in_tied = tied_member(search, *name);
+        NamedShapes names = stage_names(search, stage);
+        FOR_EACH(named, names) {
+            const char *in_tied = tied_member(search, named->name);
             if (in_tied) {
-                member = in_tied;
+                PUSH(search->arena, tied, (Named){in_tied, named->shape});
                 share->has_tied = true;
                 continue;
             }
-            const Layer *layer = map_get(&layer_of, *name);
+            const Layer *layer = map_get(&layer_of, named->name);
             if (!layer)
                 refuse_code(ENOENT, "%s trained %s, which no layer file holds; restore the missing one",
-                            pipeline->stages[stage]->names[0], *name);
+                            pipeline->stages[stage]->names[0], named->name);
             size_t index = (size_t)(layer - pipeline->layers.items);
             if (index < share->begin)
                 refuse("%s trained %s, which an earlier stage holds", pipeline->stages[stage]->names[0],
-                       *name);
+                       named->name);
             is_named[index] = true;
             share->end = index < share->end ? share->end : index + 1;
         }
     }
     search->shares[search->pp - 1].end = pipeline->layers.count;
     pipeline->tells_tied = true;
-    if (member)
-        find_tied_layers(search, is_named, member);
+    if (tied.count)
+        find_tied_layers(search, is_named, &tied);
 }
 
 /* ---- By the size of each stage's optimizer ---- */

@@ -209,6 +209,7 @@ void optimizer_put(Writer *writer, const StagePlan *stage)
         object_set(arena, root, "dp_world_size", object_int(arena, writer->plan->view.dp));
     if (!stage)
         return;
+    schedule_regroup(arena, stage, root);
     if (stage->like->zero) {
         zero_describe(writer, stage, 0);
         return;

@@ -35,7 +35,7 @@ const Slot *trained_slot(const Trained *trained, const Object *key)
 
 static bool is_alike(const Saved *a, const Saved *b)
 {
-    if (a->wrapper != b->wrapper || a->groups.count != b->groups.count || a->units.count != b->units.count)
+    if (!saved_same_form(a, b) || a->groups.count != b->groups.count || a->units.count != b->units.count)
         return false;
     for (size_t i = 0; i < a->units.count; i++) {
         const Unit *one = &a->units.items[i];

@@ -72,7 +72,7 @@ static bool match_names(Matcher *matcher)
         const Object *names = object_get(*group, "param_names");
         for (size_t i = 0; i < object_get(*group, "params")->items.count; i++) {
             const Holding *holding = find_unwrapped(&by_name, object_text(object_at(names, (int64_t)i)));
-            if (!holding)
+            if (!holding || !holding->param->pieces)
                 return false;
             PUSH(matcher->arena, found, *holding);
         }

@@ -50,6 +50,18 @@ typedef struct StageState StageState;
  * at different paths are separate ones. */
 const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *source);
 
+/* The options of the group that trains `param` on any stage of this one's optimizer, or NULL. */
+const Object *optimizer_group_of(const StageState *stage, const Param *param);
+
+/* Every term of a sum has the same gradient, so the moments of a summed parameter are equal copies. */
+static inline Cut moment_cut(const Cut *of_param)
+{
+    Cut cut = *of_param;
+    if (cut.copies == COPIES_SUM)
+        cut.copies = COPIES_EQUAL;
+    return cut;
+}
+
 typedef struct {
     const StageState *like; /* the source stage that gives all but the state: loss scale, wrapper, spelling */
     Holdings holdings;      /* from any source stages; must last as long as the plan */
@@ -63,7 +75,7 @@ typedef struct StagePlan StagePlan;
 const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target);
 
 /* Sets the optimizer at its path in the writer's document, or under ZeRO `param_shapes` and the frozen
- * parameters; and `dp_world_size`. */
+ * parameters; `dp_world_size`; and what the scheduler keeps for each group. */
 void optimizer_put(Writer *writer, const StagePlan *stage);
 
 /* One tensor-parallel rank's optimizer, for a caller that places it itself. Not for ZeRO. */

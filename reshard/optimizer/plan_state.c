@@ -45,6 +45,24 @@ static bool has_stale_copy(const Plan *plan, const StageState *like)
     return false;
 }
 
+/* The stage's own groups, since a copy need not be in the group of the first. */
+static Groups with_first_copies(Arena *arena, const StageState *like)
+{
+    Groups groups = {0};
+    FOR_EACH(own, like->groups) {
+        Group group = {.options = own->options};
+        FOR_EACH(member, own->members) {
+            Trained first =
+                *(const Trained *)map_get_at(&like->optimizer->trained, param_owner(member->param));
+            first.name = member->name;
+            first.label = member->label;
+            PUSH(arena, group.members, first);
+        }
+        PUSH(arena, groups, group);
+    }
+    return groups;
+}
+
 /* ---- A stage that holds other parameters than any of the source's ---- */
 
 static Trained renamed(Arena *arena, Trained trained, const char *name)
@@ -73,19 +91,19 @@ static Groups regroup(const Plan *plan, const OptimizerTarget *target)
     Arena *arena = plan->arena;
     const Optimizer *optimizer = target->like->optimizer;
     Groups all = {0};
-    Map by_options = {0};
+    Map by_shared = {0};
     Map seen = {0};
-    FOR_EACH(options, optimizer->groups)
-        PUSH(arena, all, (Group){.options = *options});
+    FOR_EACH(shared, optimizer->groups)
+        PUSH(arena, all, (Group){.options = shared_example(*shared)->options, .shared = *shared});
     bool halves = plan->checkpoint->family->halves_first_group && all.count == HALVED_GROUPS;
     FOR_EACH(group, all)
-        map_set_at(arena, &by_options, group->options, halves && group == all.items + 1 ? all.items : group);
+        map_set_at(arena, &by_shared, group->shared, halves && group == all.items + 1 ? all.items : group);
     FOR_EACH(holding, target->holdings) {
         Trained *trained = map_get_at(&optimizer->trained, param_owner(holding->param));
         if (!trained || map_get_at(&seen, trained))
             continue;
         map_set_at(arena, &seen, trained, trained);
-        Group *group = map_get_at(&by_options, trained->group);
+        Group *group = map_get_at(&by_shared, trained->group);
         PUSH(arena, group->members, renamed(arena, *trained, holding->name));
     }
     if (halves)
@@ -95,6 +113,7 @@ static Groups regroup(const Plan *plan, const OptimizerTarget *target)
     FOR_EACH(group, all)
         if (group->members.count || (target->keeps_empty_groups && packing_of(target->like) == PACK_NONE))
             PUSH(arena, groups, *group);
+    refuse_problem(grouping_problem(arena, optimizer, &groups, halves));
     return groups;
 }
 
@@ -138,13 +157,17 @@ const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target)
                plan->checkpoint->folder->label);
 
     StagePlan *stage = NEW(plan->arena, StagePlan);
-    bool holds_the_same =
-        same_holdings(&like->source.holdings, &target->holdings) && !has_stale_copy(plan, like);
-    *stage = (StagePlan){plan, like, holds_the_same && (like->is_shapeless || same_pieces(plan, like)),
+    bool holds_the_same = same_holdings(&like->source.holdings, &target->holdings);
+    bool is_stale = holds_the_same && has_stale_copy(plan, like);
+    *stage = (StagePlan){plan, like,
+                         holds_the_same && !is_stale && (like->is_shapeless || same_pieces(plan, like)),
                          .frozen = find_frozen(plan->arena, target)};
     if (!stage->is_unchanged) {
         refuse_problem(holds_the_same ? like->problem : like->optimizer->problem);
-        stage->groups = holds_the_same ? like->groups : regroup(plan, target);
+        if (holds_the_same)
+            stage->groups = is_stale ? with_first_copies(plan->arena, like) : like->groups;
+        else
+            stage->groups = regroup(plan, target);
         FOR_EACH(group, stage->groups)
             if (packing_of(like) != PACK_NONE)
                 check_packable(plan, group);

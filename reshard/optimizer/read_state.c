@@ -1,10 +1,8 @@
-/* Reading a stage's optimizer, and entering its parameters among those of all stages. */
+/* Reading a stage's optimizer. */
 #include <errno.h>
 
 #include "reshard/optimizer/state.h"
 #include "reshard/optimizer/zero.h"
-
-enum { MAX_GROUPS_MERGED = 256 };
 
 Holdings holdings_of(Arena *arena, const ShardSet *set)
 {
@@ -43,63 +41,6 @@ const Object *optimizer_param_shapes(Checkpoint *checkpoint, const ShardSet *set
     return zero_param_shapes(checkpoint->folder->arena, set->shards, zero);
 }
 
-/* ---- Across stages ---- */
-
-static bool same_options(const Object *a, const Object *b)
-{
-    FOR_EACH(member, a->members) {
-        const char *key = object_text(member->key);
-        bool lists_params = key && (!strcmp(key, "params") || !strcmp(key, "param_names"));
-        if (!lists_params && !object_equal(member->value, object_find(b, member->key)))
-            return false;
-    }
-    return a->members.count == b->members.count;
-}
-
-/* A stage may lack groups that would be empty on it, so they are told by their options. Returns the place of
- * this one, which is not before `from`. */
-static size_t place_group(Arena *arena, Optimizer *optimizer, const Object *options, size_t from)
-{
-    for (size_t i = from; i < optimizer->groups.count && i < from + MAX_GROUPS_MERGED; i++)
-        if (same_options(optimizer->groups.items[i], options))
-            return i;
-    PUSH(arena, optimizer->groups, options);
-    const Object **at = optimizer->groups.items + from;
-    memmove((void *)(at + 1), (void *)at, (optimizer->groups.count - 1 - from) * sizeof(Object *));
-    *at = options;
-    return from;
-}
-
-static bool follows_holdings(const Group *group, const Map *by_name)
-{
-    for (size_t i = 1; i < group->members.count; i++)
-        if (map_get(by_name, group->members.items[i].name) <
-            map_get(by_name, group->members.items[i - 1].name))
-            return false;
-    return true;
-}
-
-static void enter_groups(Arena *arena, const StageState *stage)
-{
-    Optimizer *optimizer = stage->optimizer;
-    Map by_name = holdings_by_name(arena, &stage->source.holdings);
-    size_t next = 0;
-    FOR_EACH(group, stage->groups) {
-        size_t place = place_group(arena, optimizer, group->options, next);
-        next = place + 1;
-        FOR_EACH(member, group->members) {
-            member->group = optimizer->groups.items[place];
-            if (!map_get_at(&optimizer->trained, param_owner(member->param)))
-                map_set_at(arena, &optimizer->trained, param_owner(member->param), member);
-        }
-        if (!optimizer->problem && !follows_holdings(group, &by_name))
-            optimizer->problem = arena_printf(arena,
-                                              "%s: the optimizer does not list its parameters in the model's "
-                                              "order, so their order on other stages is unknown",
-                                              stage->saved->file);
-    }
-}
-
 static void enter_frozen(Arena *arena, const StageState *stage)
 {
     const Object *frozen = object_get(stage->source.set->shards[0].document.root, "frozen_param_shapes");
@@ -107,8 +48,6 @@ static void enter_frozen(Arena *arena, const StageState *stage)
         if (object_get(frozen, holding->name))
             map_set_at(arena, &stage->optimizer->frozen, param_owner(holding->param), holding);
 }
-
-/* ---- One stage ---- */
 
 typedef struct {
     const Checkpoint *checkpoint;
@@ -119,7 +58,7 @@ static void lift_stage(void *argument)
 {
     const Lifting *lifting = argument;
     stage_lift(lifting->checkpoint, lifting->stage);
-    enter_groups(lifting->checkpoint->folder->arena, lifting->stage);
+    stage_enter(lifting->checkpoint->folder->arena, lifting->stage);
 }
 
 /* DeepSpeed writes the model files first, so a save in progress has them alone. */

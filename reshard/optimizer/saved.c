@@ -110,6 +110,11 @@ Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero)
     return saved;
 }
 
+bool saved_same_form(const Saved *a, const Saved *b)
+{
+    return a->wrapper == b->wrapper && object_is_sequence(a->inner) == object_is_sequence(b->inner);
+}
+
 Object *unit_value(const Unit *unit, const Object *key)
 {
     return key ? object_find(unit->entry, key) : unit->master;

@@ -41,6 +41,9 @@ typedef struct {
 /* Refuses an optimizer of no known form. */
 Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero);
 
+/* Whether the state of one can be written in the form of the other. */
+bool saved_same_form(const Saved *a, const Saved *b);
+
 /* Where only a group's half-precision parameters have master weights, its units have none: returns that
  * group's list of them. Else NULL. */
 const Object *saved_groups_masters(const Saved *saved, size_t group);

@@ -15,6 +15,13 @@ typedef struct {
     const Logical *whole;
 } Slot;
 
+/* A group as all stages have it. */
+typedef struct SharedGroup {
+    const StageState *stage;                      /* its example: the first with members in it, if any has */
+    size_t index;                                 /* among that stage's groups */
+    VECTOR(const struct SharedGroup *) followers; /* those that some stage lists right after it */
+} SharedGroup;
+
 /* All that an optimizer keeps about one parameter. */
 typedef struct {
     const Param *param;
@@ -22,22 +29,26 @@ typedef struct {
     const char *label;   /* in its group's `param_names`, or NULL */
     const Object *entry; /* a state dict that has its step count; NULL before its first update */
     VECTOR(Slot) slots;
-    const Object *group; /* one of its Optimizer's */
+    const SharedGroup *group;
 } Trained;
 
 typedef struct {
     const Object *options;
-    VECTOR(Trained) members; /* in the optimizer's own order, before any shuffle */
+    VECTOR(Trained) members;   /* in the optimizer's own order, before any shuffle */
+    const SharedGroup *shared; /* in a view's stage whose groups are made anew; else NULL */
 } Group;
 
 typedef VECTOR(Group) Groups;
 
 /* One optimizer, over all stages. */
 typedef struct {
-    VECTOR(const Object *) groups; /* their options */
-    Map trained;                   /* by the address of the param, or of the one it is tied to */
-    Map frozen;                    /* likewise */
-    const char *problem;           /* why its parameters cannot change stages, or NULL */
+    VECTOR(SharedGroup *) groups;
+    size_t twins; /* how many of those have the options of another */
+    const StageState *first;
+    const StageState *sparsest; /* the one with the fewest groups */
+    Map trained;                /* by the address of the param, or of the one it is tied to */
+    Map frozen;                 /* likewise */
+    const char *problem;        /* why its parameters cannot change stages, or NULL */
 } Optimizer;
 
 /* How ZeRO laid out a stage's flat buffers. */
@@ -81,13 +92,14 @@ static inline const Param *param_owner(const Param *param)
     return param->tied ? param->tied : param;
 }
 
-/* Every term of a sum has the same gradient, so the moments of a summed parameter are equal copies. */
 static inline Cut slot_cut(const Slot *slot, const Cut *of_param)
 {
-    Cut cut = *of_param;
-    if (slot->key && cut.copies == COPIES_SUM)
-        cut.copies = COPIES_EQUAL;
-    return cut;
+    return slot->key ? moment_cut(of_param) : *of_param;
+}
+
+static inline const Group *shared_example(const SharedGroup *shared)
+{
+    return &shared->stage->groups.items[shared->index];
 }
 
 static inline const Saved *saved_at(const StageState *stage, int dp, int rank)
@@ -118,6 +130,19 @@ size_t *round_robin_order(Arena *arena, size_t count, int dp);
 void stage_lift(const Checkpoint *checkpoint, StageState *stage);
 
 const Slot *trained_slot(const Trained *trained, const Object *key); /* NULL if it has none */
+
+/* ---- across_stages.c ---- */
+
+/* Enters a lifted stage's groups and parameters in its Optimizer. */
+void stage_enter(Arena *arena, const StageState *stage);
+
+/* Why a job's stage may not have just these of the optimizer's groups in this order, or NULL. */
+const char *grouping_problem(Arena *arena, const Optimizer *optimizer, const Groups *groups, bool is_halved);
+
+/* ---- schedule.c ---- */
+
+/* Makes the scheduler in a view's model file fit the stage's groups. */
+void schedule_regroup(Arena *arena, const StagePlan *stage, Object *root);
 
 /* ---- compose.c ---- */
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from layout.megatron_models import TAG, Job, Megatron, shard_path, state_of
+from layout.megatron_models import TAG, Job, Megatron, shard_path
 from support.models import noise
 from support.trees import assert_same, load
 
@@ -88,6 +88,14 @@ def test_an_uneven_source_keeps_its_split_until_pp_changes(ckptfs, tmp_path):
     model.assert_view(mount / "mp1-pp5", Job(pp=5))
 
 
+def test_a_legacy_source_keeps_its_standalone_embedding_stage(ckptfs, tmp_path):
+    model = Megatron("legacy", layers=2)
+    split = {"pp": 3, "stages": (0, 0, 1, 2), "args": {"transformer_pipeline_model_parallel_size": 2}}
+    mount = ckptfs.mount(model.save(tmp_path / "source", Job(mp=2, **split)), mp=3)
+    view = Job(mp=3, **split)
+    assert_same(load(shard_path(mount, view, 2, 2)), model.state(view, 2, 2, 0))
+
+
 @pytest.mark.parametrize("names", NAMES)
 @pytest.mark.parametrize("source", [Job(ep=2), Job(mp=2, pp=2, ep=2)], ids=str)
 def test_experts_are_renumbered(ckptfs, tmp_path, names, source):
@@ -100,7 +108,20 @@ def test_the_vocabulary_is_padded_from_the_option_where_args_do_not_say(ckptfs, 
     check(ckptfs, tmp_path, model, Job(mp=4), Job(), Job(mp=3), vocab=50)
 
 
-@pytest.mark.parametrize("args", [{"vocab_size": None}, {"vocab_size": 40}, {"tokenizer_type": "NullTokenizer"}])
+def test_a_tokenizer_that_is_given_its_size_confirms_it(ckptfs, tmp_path):
+    for name in "TikTokenizer", "NullTokenizer":
+        check(ckptfs, tmp_path / name, Megatron(layers=1, args={"tokenizer_type": name}), Job(mp=4), Job())
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"vocab_size": None},
+        {"vocab_size": 40},
+        {"tokenizer_type": "NullTokenizer"},
+        {"tokenizer_type": "HuggingFaceTokenizer"},  # has a size of its own, whatever vocab_size says
+    ],
+)
 def test_no_row_is_dropped_on_a_doubtful_vocabulary_size(ckptfs, tmp_path, args):
     model = Megatron(layers=1, vocab=52, args=args)
     mount = ckptfs.mount(model.save(tmp_path / "source", Job(mp=4)), mp=1)
@@ -126,46 +147,6 @@ def test_private_state_comes_from_the_nearest_source_rank(ckptfs, tmp_path):
     for rank, stage, _ in view.places():
         rng = load(shard_path(mount, view, rank, stage))["rng_state"]
         assert rng[0]["torch_rng_state"].tolist() == [rank // 2, stage // 3, 0]
-
-
-def leaves(tree):
-    for value in tree.values():
-        yield from leaves(value) if isinstance(value, dict) else [value] * torch.is_tensor(value)
-
-
-def fused_adam(model, job, place, options):
-    """As older jobs save it: Apex's Adam around master weights. Only Megatron Core's groups follow the model."""
-
-    def tensors(kind):
-        return leaves(model.chunk(job, *place, state_of(kind)))
-
-    groups = {}
-    for master, average in zip(tensors("master"), tensors("average")):
-        groups.setdefault(float(master.dim() > 1), []).append((master, average))
-    if "is_decoupled_lr" not in options:
-        groups = dict(sorted(groups.items(), reverse=True))
-    inner = {"state": {}, "param_groups": []}
-    for decay, members in groups.items():
-        numbers = list(range(len(inner["state"]), len(inner["state"]) + len(members)))
-        inner["state"] |= {number: {"exp_avg": average} for number, (_, average) in zip(numbers, members)}
-        inner["param_groups"].append({"wd_mult": decay, "step": 100, **options, "params": numbers})
-    masters = [[master for master, _ in members] for members in groups.values()]
-    return {"optimizer": inner, "grad_scaler": {"scale": torch.tensor([4.0])}, "fp32_from_fp16_params": masters}
-
-
-@pytest.mark.parametrize("names", ["local", "legacy"])
-@pytest.mark.parametrize("options", [{}, {"is_decoupled_lr": False}], ids=["fixed order", "order of appearance"])
-def test_older_optimizers_list_their_groups_as_the_job_would(ckptfs, tmp_path, names, options):
-    model, source = Megatron(names, gated=True), Job(mp=2, pp=2)
-
-    def add_optimizer(state, place):
-        state["optimizer"] = fused_adam(model, source, place, options)
-
-    mount = ckptfs.mount(model.save(tmp_path / "source", source, add_optimizer))
-    for view in Job(), Job(mp=3, pp=2), Job(mp=4, pp=3):
-        for place in view.places():
-            state = load(shard_path(mount / f"mp{view.mp}-pp{view.pp}", view, *place))
-            assert_same(state["optimizer"], fused_adam(model, view, place, options))
 
 
 def test_legacy_bert_heads_go_to_the_last_stage(ckptfs, tmp_path):

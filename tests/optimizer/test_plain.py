@@ -130,6 +130,16 @@ def test_param_names_settle_it_too(ckptfs, tmp_path):
     assert_files(ckptfs.mount(source, mp=4, **training.options), training.files(optimizer, 4))
 
 
+def test_param_names_that_name_no_tensor_are_not_followed(ckptfs, tmp_path):
+    files = TRAINING.files(FORMS["megatron"], 2)
+    for state in files.values():
+        state["module"]["_extra_state"] = None
+        state["optimizer"]["fp32_from_fp16_params"][0].pop()
+        for group in state["optimizer"]["optimizer"]["param_groups"]:
+            group["param_names"] = ["_extra_state"] * len(group["params"])
+    ckptfs.refuses(save(tmp_path, files), "master weights for", "optimizer=drop", mp=4, **TRAINING.options)
+
+
 def factor(saved):
     for entry in saved["state"].values():
         if (moment := entry.pop("exp_avg_sq")).dim() == 2:
