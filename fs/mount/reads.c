@@ -1,4 +1,5 @@
 /* Opening and reading files. */
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -101,8 +102,11 @@ static size_t available(uint64_t length, off_t offset, size_t size)
     return (uint64_t)offset < length ? MIN(size, length - (uint64_t)offset) : 0;
 }
 
-static void read_virtual(fuse_req_t request, const Entry *entry, size_t size, off_t offset)
+/* Once a read is answered its file may be released on another thread, so both hold what they read from. */
+static void read_virtual(fuse_req_t request, Entry *opened, size_t size, off_t offset)
 {
+    entry_retain(opened);
+    SCOPED(entry) Entry *entry = opened;
     const Mount *mount = fuse_req_userdata(request);
     Reply reply = {request, available((uint64_t)entry->stat.st_size, offset, size)};
     Error error;
@@ -113,6 +117,17 @@ static void read_virtual(fuse_req_t request, const Entry *entry, size_t size, of
         reply_error(reply.request, &error);
 }
 
+static void read_control(fuse_req_t request, const char *text, size_t size, off_t offset)
+{
+    size = available(strlen(text), offset, size);
+    char *part = strndup(size ? text + offset : "", size);
+    if (part)
+        fuse_reply_buf(request, part, size);
+    else
+        fuse_reply_err(request, ENOMEM);
+    free(part);
+}
+
 static void on_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset, struct fuse_file_info *file)
 {
     (void)id;
@@ -120,8 +135,7 @@ static void on_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset
     if (handle->entry) {
         read_virtual(request, handle->entry, size, offset);
     } else if (handle->text) {
-        size = available(strlen(handle->text), offset, size);
-        fuse_reply_buf(request, size ? handle->text + offset : NULL, size);
+        read_control(request, handle->text, size, offset);
     } else {
         struct fuse_bufvec range = FUSE_BUFVEC_INIT(size);
         range.buf[0].flags = FUSE_BUF_IS_FD | FUSE_BUF_FD_SEEK | FUSE_BUF_FD_RETRY;

@@ -118,3 +118,15 @@ def test_a_bad_tag_does_not_take_the_others_down(ckptfs, tmp_path):
     assert f"step2/{shard_name(1)}" in mount.errors()
     model.assert_shards(mount / "step1", 3)
     model.assert_shards(mount / "step3", 3)
+
+
+def test_a_replaced_file_is_closed_while_its_last_read_winds_up(ckptfs, tmp_path):
+    """The open file is then all that holds the old scan, and the reader has its answer before the daemon is done."""
+    source = Gpt().save(tmp_path / "source", 2)
+    mount = ckptfs.mount(source, mp=1, cache="off", crc="off")
+    original = (mount / shard_name(0)).read_bytes()[:STEP]
+    for _ in range(100):
+        with open(mount / shard_name(0), "rb", buffering=0) as file:
+            replace(source / shard_name(0), source / shard_name(0))
+            open(mount / shard_name(0), "rb").close()
+            assert file.read(STEP) == original
