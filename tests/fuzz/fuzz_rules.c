@@ -16,6 +16,14 @@ static const Sighting tensors[] = {
     {"gain", FLOAT32, {0, {0}}},
 };
 
+/* Every run reads all the built-in files again, so these stand in for them. */
+const struct EmbeddedRules embedded_rules[] = {
+    {"files.json", "{\"family\": \"deepspeed-files\", \"layout\": \"ranks\", \"facts\": {\"heads\": 4}}"},
+    {"model.json", "{\"family\": \"deepspeed\", \"extends\": \"deepspeed-files\", \"detect\": \"heads > 0\","
+                   " \"tensors\": [{\"match\": \"*.dense.weight\", \"axis\": 1}]}"},
+    {0},
+};
+
 void fuzz(Arena *arena, const char *bytes, size_t size)
 {
     const Catalog *catalog = catalog_parse(arena, "input", bytes, size, NULL);

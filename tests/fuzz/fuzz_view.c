@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "reshard/family/catalog.h"
 #include "tests/faults/view_digest.h"
 #include "tests/fuzz/harness.h"
 
@@ -21,6 +22,22 @@ int __wrap_nanosleep(const struct timespec *wait, struct timespec *left)
     (void)wait;
     (void)left;
     return 0;
+}
+
+/* Loading the built-in families takes far longer than the rest of a run, and always gives the same. */
+const Catalog *__real_catalog_load(Arena *arena, const char *rules, const char *family);
+const Catalog *__wrap_catalog_load(Arena *arena, const char *rules, const char *family);
+const Catalog *__wrap_catalog_load(Arena *arena, const char *rules, const char *family)
+{
+    static Arena *lasting;
+    static const Catalog *built_in;
+    if (rules || family)
+        return __real_catalog_load(arena, rules, family);
+    if (!built_in) {
+        lasting = arena_new();
+        built_in = __real_catalog_load(lasting, NULL, NULL);
+    }
+    return built_in;
 }
 
 static const char *section_end(const char *from, const char *end)

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import sys
 import tempfile
 import warnings
@@ -86,9 +87,15 @@ def options_seeds():
 
 
 def rules_seeds():
-    """The built-in families, each as a user's own, and a file that only adds."""
+    """A file that only adds, and each built-in one made to stand alone."""
     added = {"facts": {"heads": "2 * mp"}, "tensors": [{"match": "*.up.weight", "axis": 0, "sections": [1, 2]}]}
-    return [json.dumps(added).encode(), *(path.read_bytes() for path in REPOSITORY.glob("reshard/family/rules/*"))]
+    yield json.dumps(added).encode()
+    files = [json.loads(path.read_text()) for path in sorted(REPOSITORY.glob("reshard/family/rules/*"))]
+    facts = {name for rules in files for name in rules.get("facts", {})}
+    for rules in files:
+        used = sorted(facts.intersection(re.findall(r"\w+", json.dumps(rules))))
+        alone = {"extends": "deepspeed", "facts": dict.fromkeys(used, 2) | rules.get("facts", {})}
+        yield json.dumps(rules | alone).encode()
 
 
 def cache_seeds():
