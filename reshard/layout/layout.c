@@ -4,6 +4,7 @@
 #include "reshard/layout/distributed.h"
 #include "reshard/layout/megatron.h"
 #include "reshard/layout/pipeline.h"
+#include "reshard/scan/descriptor.h"
 
 /* A layout comes before any that would take some of its files for a whole checkpoint. */
 static const Layout *const layouts[] = {
@@ -48,10 +49,27 @@ static bool is_stray_shard(const Name *name)
     return false;
 }
 
+/* Passed through, it would name files that the view lacks, or only some of its ranks. */
+static void refuse_stray_descriptor(Folder *folder)
+{
+    const Checkpoint *first = folder->checkpoints.count ? folder->checkpoints.items[0] : NULL;
+    if (!first || first->descriptor || first->layout == &ranks_layout) /* which takes any that there is */
+        return;
+    const Descriptor *descriptor = descriptor_find(folder);
+    for (size_t i = 0; descriptor && i < descriptor->shards.count; i++) {
+        const Name *name = folder_name(folder, descriptor->shards.items[i]);
+        if (name && name->claimed)
+            refuse("%s%s lists %s, which is part of a %s checkpoint; DeepSpeed loads none through a "
+                   "descriptor, so move the descriptor away",
+                   folder->label, descriptor->file, name->name, first->family->name);
+    }
+}
+
 void layouts_read(Folder *folder)
 {
     FOR_EACH(checkpoint, folder->checkpoints)
         (*checkpoint)->layout->read(*checkpoint);
+    refuse_stray_descriptor(folder);
     const Family *chosen = folder->site->catalog->chosen;
     FOR_EACH(name, folder->names)
         if (is_stray_shard(name))

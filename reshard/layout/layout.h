@@ -21,5 +21,5 @@ const Layout *layout_named(const char *name);
 /* Lets the first layout that recognises anything add its checkpoints to the folder. Opens no shard. */
 void layouts_find(Folder *folder);
 
-/* Reads them, and refuses a shard that none of them accounts for. */
+/* Reads them, and refuses a shard or a descriptor of shards that none of them accounts for. */
 void layouts_read(Folder *folder);

@@ -4,9 +4,12 @@ import json
 import os
 
 import pytest
+import torch
 from deepspeed.runtime.state_dict_factory import SDLoaderFactory
 
 from layout import test_pipeline_inference as inference
+from layout.pipeline_models import Pipe, layer_name
+from optimizer.made_up import Training, save
 from support.models import Gpt, save_files, shard_name
 from support.trees import assert_same
 
@@ -84,3 +87,28 @@ def test_a_converted_view_has_none(ckptfs, root):
     rules.write_text(json.dumps({"facts": {"norm_eps": 1e-5, "activation": "'gelu'", "residual_after_norm": False}}))
     mount = ckptfs.mount(root, heads=12, vocab=96, rules=rules, **{"as": "deepspeed"})
     assert shard_name(0) in os.listdir(mount / "release") and not list(mount.path.rglob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"),
+    [("tag/a.json", [shard_name(0), shard_name(1)]), ("above.json", [f"tag/{layer_name(0, rank)}" for rank in (0, 1)])],
+)
+def test_one_of_a_pipelines_files_is_refused(ckptfs, tmp_path, name, listed):
+    Pipe("gpt-neox", blocks=1).save(tmp_path / "tag", mp=2, pp=1)
+    describe(tmp_path / name, "", checkpoints=listed)
+    ckptfs.refuses(tmp_path, f"{os.path.basename(name)} lists", "gpt-neox", "move the descriptor away", mp=1)
+
+
+def test_one_of_zero_3s_files_is_refused(ckptfs, tmp_path):
+    save(tmp_path, Training(MODEL).zero_files(1, 1, stage=3))
+    describe(tmp_path / "a.json", "", checkpoints=[f"zero_pp_rank_0_{shard_name(0)}"])
+    ckptfs.refuses(tmp_path, "a.json lists", "move the descriptor away", dp=2)
+
+
+def test_one_of_other_files_beside_a_pipeline_passes_through_with_them(ckptfs, tmp_path):
+    Pipe("gpt-neox", blocks=1).save(tmp_path, mp=2, pp=1)
+    torch.save({"module": MODEL.shard(1, 0)}, tmp_path / "merged.pt")
+    describe(tmp_path / "a.json", "", checkpoints=["merged.pt"])
+    mount = ckptfs.mount(tmp_path, mp=1)
+    for name in "a.json", "merged.pt":
+        assert (mount / name).read_bytes() == (tmp_path / name).read_bytes()
