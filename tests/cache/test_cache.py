@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fs.machine import needs_root, private_machine
 from support.models import Gpt, shard_name
 from support.mounts import contents
 from support.trees import assert_same, load
@@ -198,6 +199,35 @@ def test_a_folder_that_cannot_be_made_draws_one_warning(ckptfs, model, source):
     with ckptfs.mount(source, **VIEW) as mount:
         assert_cast(mount / SHARD, model)
     assert mount.log().count("not caching") == 1
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("mishap", "cause"),
+    [
+        ("! cat /dev/urandom > disk/ballast", "No space left"),
+        ("head -c 300k /dev/urandom > disk/gap; ! cat /dev/urandom > disk/ballast; rm disk/gap", "No space left"),
+        ("mount -o remount,ro disk", "Read-only"),
+    ],
+    ids=["full", "nearly full", "read-only"],
+)
+def test_a_disk_that_takes_no_more_draws_one_warning_and_still_serves(ckptfs, source, mishap, cause):
+    stored, new = "mp1-bf16", "mp3-fp32"
+    uncached = ckptfs.mount(source, heads=12, cache="off")
+    with private_machine() as machine:
+        machine.run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", machine.folder("disk"))
+        ckptfs.cache_dir = machine.inside(machine.home / "disk/cache")
+        with ckptfs.mount(source, heads=12, cache_max="1G") as mount:
+            contents(mount / stored)
+        machine.shell((), mishap)
+
+        for _ in range(2):  # the failed writes of the first round cost no entry
+            with ckptfs.mount(source, heads=12, cache_max="1G") as mount:
+                assert contents(mount / stored) == contents(uncached / stored)
+                assert_all_from_cache(mount.stats())
+                assert contents(mount / new) == contents(uncached / new)
+            assert mount.log().count("not caching") == 1 and cause in mount.log()
+            assert not list(ckptfs.cache_dir.rglob("draft-*"))
 
 
 def test_writes_that_fail_leave_no_partial_entry(ckptfs, model, source):

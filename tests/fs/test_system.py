@@ -7,7 +7,7 @@ import pytest
 
 from fs.machine import ALICE, BOB, NOBODY, TEAM, as_user, needs_root, private_machine
 from support.models import Gpt, shard_name
-from support.mounts import BINARY
+from support.mounts import BINARY, contents
 
 pytestmark = needs_root
 MODEL = Gpt(layers=1)
@@ -86,7 +86,10 @@ def test_user_mounts_without_root(machine):
 
 def test_set_up_failures_name_their_cure(machine):
     user = as_user(NOBODY)
+    powerless = ["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-sys_admin"]
     machine.folder("roots")
+    refusal = mount(machine, "mp=1", powerless, status=1, point="roots").stderr
+    assert "mounting seems not to be permitted here" in refusal and "--cap-add SYS_ADMIN" in refusal
     assert "must be writable" in mount(machine, "mp=1", user, status=1, point="roots").stderr
     machine.run("mount", "--bind", "/dev/null", "/etc/fuse.conf")
     assert "user_allow_other in /etc/fuse.conf" in mount(machine, "allow_other", user, status=1).stderr
@@ -167,3 +170,24 @@ def test_full_disks_are_reported_and_lose_nothing(machine):
         assert "No space left" in machine.shell((), command, status=1).stderr
     MODEL.assert_shards(machine.inside(machine.home / "mnt") / TAG, 4)
     assert sorted(os.listdir(machine.inside(small))) == [TAG, "large"]
+
+
+@pytest.mark.parametrize("scarce", ["blocks", "inodes"])
+def test_a_disk_that_fills_during_an_export_leaves_only_whole_files(ckptfs, machine, scarce):
+    source = machine.home / "src"
+    for number in range(32):  # each takes a whole block, which the check of free space does not foresee
+        (source / f"{number}.txt").write_text(str(number))
+    expected = contents(ckptfs.mount(source, mp=4))
+    room = {"blocks": f"size={sum(map(len, expected.values())) + 16384}", "inodes": "nr_inodes=20"}[scarce]
+    small = machine.folder("small")
+    machine.run("mount", "-t", "tmpfs", "-o", room, "tmpfs", small)
+
+    export = [machine.binary, "export", "src", "small", "-o", "mp=4,cache=off"]
+    complaint = machine.run(*export, status=1).stderr.splitlines()[-1]
+    assert "No space left" in complaint and any(name in complaint for name in expected)
+    left = contents(machine.inside(small))
+    assert left and left.items() < expected.items() and "latest" not in left
+
+    machine.run("mount", "-o", "remount,size=16m,nr_inodes=1000", small)
+    machine.run(*export)
+    assert contents(machine.inside(small)) == expected
