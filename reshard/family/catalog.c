@@ -157,7 +157,7 @@ const Catalog *catalog_load(Arena *arena, const char *rules, const char *family)
     Arena *scratch = arena_child(arena);
     const Recipe *file = recipe_source(scratch, source_open(scratch, rules, rules));
     if (recipe_size(file) > MAX_RULES_SIZE)
-        refuse("%s is too large to be a rules file", rules);
+        refuse("%s is too large to be a rules file; the limit is %d MiB", rules, MAX_RULES_SIZE >> 20);
     size_t size = recipe_size(file);
     const char *text = recipe_load(arena, file);
     arena_clear(scratch);

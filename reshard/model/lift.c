@@ -94,10 +94,9 @@ void model_lift(Arena *arena, Model *model, const Family *family, Facts *facts, 
         param->rule = param_rule(param, family, facts);
         bool is_own = param->rule && param->rule->copies == COPIES_OWN;
         if (!is_own && is_opaque(scratch, param))
-            refuse("%s of %s is not a plain dense tensor, so it cannot be cut; if each rank may keep its "
-                   "own, say "
-                   "\"copies\": \"own\" in rules=FILE",
-                   param->name, param->files[0]);
+            refuse("%s of %s is not a plain dense tensor of at most %d axes, so it cannot be cut; if each "
+                   "rank may keep its own, say \"copies\": \"own\" in rules=FILE",
+                   param->name, param->files[0], MAX_AXES);
         if (!param->pieces && !is_own)
             check_objects_agree(param);
 

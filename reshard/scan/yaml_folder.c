@@ -51,7 +51,8 @@ static YamlFile read_file(Folder *folder, Folder *listing, const char *path, Obj
     if (!is_yaml_file(path_base(path)))
         return file;
     if (recipe_size(file.bytes) > MAX_YAML_SIZE)
-        refuse("%s is too large to be a configuration file", source_name(source));
+        refuse("%s is too large to be a configuration file; the limit is %d MiB", source_name(source),
+               MAX_YAML_SIZE >> 20);
 
     access_merge(&folder->access, &resolved); /* what it says ends up in the shards */
     file.yaml =
