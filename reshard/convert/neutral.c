@@ -33,6 +33,19 @@ static Part *part_held(const Neutral *neutral, Arena *arena, const char *pattern
 
 /* ---- What the model should consist of ---- */
 
+static void check_expressible(const Neutral *neutral, const Conversion *conversion, Facts *facts,
+                              const char *as)
+{
+    const char *failure = checks_failure(&conversion->require, facts);
+    if (failure)
+        refuse("%s cannot be presented as=%s: %s", neutral->label, as, failure);
+    FOR_EACH(setting, conversion->unmapped)
+        if (applies(facts, setting->value))
+            refuse("%s cannot be presented as=%s: no name map expresses its %s; if that does not change the "
+                   "model's output, say so in rules=FILE with {\"convert\": {\"unmapped\": {\"%s\": false}}}",
+                   neutral->label, as, setting->path, setting->path);
+}
+
 static void read_traits(Neutral *neutral, const Conversion *conversion, Facts *facts, const char *as)
 {
     Arena *arena = facts->arena;
@@ -208,9 +221,7 @@ Neutral *neutral_read(Arena *arena, const Checkpoint *source, const char *as)
                "rules=FILE",
                neutral->label, as, source->family->name);
     Facts facts = whole_facts(arena, source);
-    const char *failure = checks_failure(&conversion->require, &facts);
-    if (failure)
-        refuse("%s cannot be presented as=%s: %s", neutral->label, as, failure);
+    check_expressible(neutral, conversion, &facts, as);
     read_traits(neutral, conversion, &facts, as);
     expect_parts(neutral, source, &facts);
 

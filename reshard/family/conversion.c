@@ -62,7 +62,7 @@ static void read_target(Reader *reader, const Object *value, Conversion *convers
 void read_conversion(Reader *reader, Object *value, void *field)
 {
     Conversion *conversion = field;
-    read_object(reader, value, "traits parts names require stale as document files");
+    read_object(reader, value, "traits parts names require unmapped stale as document files");
     FOR_EACH(member, value->members) {
         const char *key = object_text(member->key);
         if (!strcmp(key, "traits"))
@@ -73,6 +73,8 @@ void read_conversion(Reader *reader, Object *value, void *field)
             read_names(reader, member->value, conversion);
         else if (!strcmp(key, "require"))
             read_checks(reader, member->value, &conversion->require);
+        else if (!strcmp(key, "unmapped"))
+            read_assignments(reader, member->value, &conversion->unmapped);
         else if (!strcmp(key, "stale"))
             read_patterns(reader, member->value, &conversion->stale);
         else if (!strcmp(key, "as"))

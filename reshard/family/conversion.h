@@ -38,8 +38,9 @@ typedef struct {
     VECTOR(Trait) traits;
     VECTOR(PartRule) parts;
     VECTOR(NameRule) names;
-    Checks require; /* of a source */
-    Strings stale;  /* patterns of the source's files that a converted view leaves out */
+    Checks require;       /* of a source */
+    Assignments unmapped; /* settings that no trait covers, each with whether a source uses it */
+    Strings stale;        /* patterns of the source's files that a converted view leaves out */
 
     /* Of a family that as= can name. */
     const char *as;

@@ -55,10 +55,18 @@ static Object *call_get(Facts *facts, Object **arguments)
     return object_path(arguments[0], object_text(arguments[1]));
 }
 
+static bool text_matches(const Object *value, const Object *pattern)
+{
+    return object_text(value) && pattern_match(object_text(pattern), object_text(value), NULL);
+}
+
 static Object *call_matches(Facts *facts, Object **arguments)
 {
-    const char *text = object_text(arguments[0]);
-    return object_bool(facts->arena, text && pattern_match(object_text(arguments[1]), text, NULL));
+    bool found = text_matches(arguments[0], arguments[1]);
+    if (object_is_sequence(arguments[0]))
+        FOR_EACH(item, arguments[0]->items)
+            found |= text_matches(*item, arguments[1]);
+    return object_bool(facts->arena, found);
 }
 
 /* Python pickles a member of an Enum as a call with its value. */

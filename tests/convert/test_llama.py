@@ -104,3 +104,11 @@ def test_as_hf(ckptfs, tmp_path, embedding_axis, params):
 def test_the_factor_of_scaled_rope_is_not_guessed(ckptfs, tmp_path):
     source = save_meta(tmp_path, 0, vocab_size=VOCAB, use_scaled_rope=True)
     ckptfs.refuses(source, "does not record rotary_stretch", **{"as": "hf"})
+
+
+def test_llama_3_is_not_given_the_theta_of_llama_2(ckptfs, tmp_path):
+    source = ckptfs.export(saved(tiny("llama", vocab_size=128256, num_hidden_layers=1), tmp_path), **{"as": "llama"})
+    params = json.loads((source / "params.json").read_text())
+    del params["rope_theta"]
+    (source / "params.json").write_text(json.dumps(params))
+    ckptfs.refuses(source, "does not record rotary_base", **{"as": "hf"})

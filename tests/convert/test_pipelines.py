@@ -137,19 +137,27 @@ def test_biases_that_may_be_summed_are_not_taken_for_copies(ckptfs, tmp_path):
     assert_is(ckptfs.mount(tmp_path, rules=rules, vocab=VOCAB, **AS_HF), model)
 
 
-def test_local_attention_is_refused(ckptfs, tmp_path):
-    save_neox(tmp_path, tiny("gpt_neox"), **{"attention-config": [[["global", "local"], 2]]})
-    ckptfs.refuses(tmp_path, "attention_config", vocab=VOCAB, **AS_HF)
+@pytest.mark.parametrize(
+    ("name", "value"), [("attention_config", [[["global", "local"], 2]]), ("activation", "softsign")]
+)
+def test_a_setting_that_no_map_knows_is_refused(ckptfs, tmp_path, name, value):
+    save_neox(tmp_path, tiny("gpt_neox"), **{name: value})
+    ckptfs.refuses(tmp_path, name, vocab=VOCAB, **AS_HF)
 
 
 @pytest.mark.parametrize(
-    "fuse_mlp", [lambda gate, up: {"linear1": (up, gate)}, lambda gate, up: {"w1": gate, "w3": up}]
+    ("fuse_mlp", "activation", "hidden_act"),
+    [
+        (lambda gate, up: {"linear1": (up, gate)}, "swiglu", "silu"),
+        (lambda gate, up: {"linear1": (up, gate)}, "reglu", "relu"),
+        (lambda gate, up: {"w1": gate, "w3": up}, "swiglu", "silu"),
+    ],
 )
-def test_llama_in_gpt_neox(ckptfs, tmp_path, fuse_mlp):
-    model = tiny("llama")
+def test_llama_in_gpt_neox(ckptfs, tmp_path, fuse_mlp, activation, hidden_act):
+    model = tiny("llama", hidden_act=hidden_act)
     weights = fused_llama(model, lambda *parts: parts, fuse_mlp)
     renames = {"model.embed_tokens": "0.word_embeddings", "model.norm": "7.norm", "lm_head": "8.final_linear"}
     renames |= {"qkv": "attention.query_key_value", "self_attn.o_proj": "attention.dense", "norm.weight": "norm.scale"}
     renames |= {"down_proj": "linear2" if "linear1" in fuse_mlp(0, 0) else "w2"}
-    config = NEOX_CONFIG | {"norm": "rmsnorm", "rms_norm_epsilon": 0.001, "activation": "swiglu", "num_kv_heads": 2}
+    config = NEOX_CONFIG | {"norm": "rmsnorm", "rms_norm_epsilon": 0.001, "activation": activation, "num_kv_heads": 2}
     assert_is(ckptfs.mount(save_run(tmp_path, weights, renames, 2, NEOX_STATE, config), vocab=VOCAB, **AS_HF), model)
