@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/queue.h>
 #include <time.h>
 
@@ -9,7 +10,7 @@
 
 enum {
     BUCKETS = 4096,
-    IDLE_BYTES = 32 << 20,
+    UNUSED_BYTES = 32 << 20, /* or twice the largest item, which is the dearest to make again */
     IDLE_ITEMS = 2048,
     IDLE_FLOOR = 4,   /* these are kept whatever their size */
     IDLE_SECONDS = 60 /* an idle scan may be all that keeps deleted shards on the disk */
@@ -19,8 +20,9 @@ struct Item {
     Memo *memo;
     Item *parent;
     Arena *arena;
-    void *value; /* NULL while it is being made */
-    size_t holds;
+    void *value;  /* NULL while it is being made */
+    size_t holds; /* by callers, and by children */
+    size_t users; /* callers, and children that have users */
     bool listed;
     size_t bytes;
     time_t used; /* when it, or an item below it, was last released */
@@ -37,7 +39,8 @@ struct Memo {
     LIST_HEAD(Bucket, Item) buckets[BUCKETS];
     struct Queue idle; /* oldest first */
     size_t idle_count;
-    size_t idle_bytes;
+    size_t unused_bytes; /* of idle items, and of the parents that only they hold */
+    size_t largest;
     bool closing;
 };
 
@@ -66,7 +69,18 @@ static void leave_idle(Memo *memo, Item *item)
 {
     TAILQ_REMOVE(&memo->idle, item, in_queue);
     memo->idle_count--;
-    memo->idle_bytes -= item->bytes;
+}
+
+static void add_user(Memo *memo, Item *item)
+{
+    for (; item && item->users++ == 0; item = item->parent)
+        memo->unused_bytes -= item->bytes;
+}
+
+static void remove_user(Memo *memo, Item *item)
+{
+    for (; item && --item->users == 0; item = item->parent)
+        memo->unused_bytes += item->bytes;
 }
 
 static bool has_expired(const Item *item)
@@ -85,10 +99,10 @@ static void let_go(Memo *memo, Item *item, struct Queue *doomed)
             else
                 TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
             memo->idle_count++;
-            memo->idle_bytes += item->bytes;
             return;
         }
         unlist(item);
+        memo->unused_bytes -= item->bytes;
         TAILQ_INSERT_TAIL(doomed, item, in_queue);
     }
 }
@@ -104,8 +118,8 @@ static void evict(Memo *memo, Item *item, struct Queue *doomed)
 static void trim(Memo *memo, struct Queue *doomed)
 {
     for (Item *oldest; (oldest = TAILQ_FIRST(&memo->idle));) {
-        bool over =
-            memo->idle_count > IDLE_ITEMS || (memo->idle_bytes > IDLE_BYTES && memo->idle_count > IDLE_FLOOR);
+        bool heavy = memo->unused_bytes > MAX(UNUSED_BYTES, 2 * memo->largest);
+        bool over = memo->idle_count > (heavy ? IDLE_FLOOR : IDLE_ITEMS);
         if (!over && !memo->closing && !has_expired(oldest))
             return;
         evict(memo, oldest, doomed);
@@ -129,6 +143,7 @@ void item_retain(Item *item)
 {
     pthread_mutex_lock(&item->memo->lock);
     item->holds++;
+    item->users++;
     pthread_mutex_unlock(&item->memo->lock);
 }
 
@@ -139,6 +154,7 @@ void item_release(Item *item)
     pthread_mutex_lock(&memo->lock);
     for (Item *each = item; each; each = each->parent)
         each->used = now();
+    remove_user(memo, item);
     let_go(memo, item, &doomed);
     unlock_and_free(memo, &doomed);
 }
@@ -216,6 +232,7 @@ Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
 {
     pthread_mutex_lock(&memo->lock);
     Item *item = find_or_list(memo, parent, key);
+    add_user(memo, item);
     pthread_mutex_unlock(&memo->lock);
     if (!item)
         refuse_out_of_memory();
@@ -231,6 +248,7 @@ Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
         pthread_mutex_lock(&memo->lock);
         item->value = making.value;
         item->bytes = arena_size(item->arena);
+        memo->largest = MAX(memo->largest, item->bytes);
         pthread_cond_broadcast(&memo->made);
         pthread_mutex_unlock(&memo->lock);
     }

@@ -2,6 +2,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <time.h>
 
 #include <cmocka.h>
@@ -81,6 +82,26 @@ static void the_minute_of_an_open_file_starts_when_it_is_closed(void **state)
     assert_alive_after(*state, 1, 0, 0);
 }
 
+static void *make_mebibyte(Arena *arena, void *count)
+{
+    arena_alloc(arena, 1 << 20, 1);
+    return make_counted(arena, count);
+}
+
+static void the_budget_counts_scans_that_only_idle_files_hold(void **state)
+{
+    Bench *bench = *state;
+    for (int tag = 0; tag < 100; tag++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", tag);
+        Arena *holder = arena_new();
+        Item *scan = memo_get(bench->memo, holder, NULL, name, make_mebibyte, &bench->scans);
+        memo_get(bench->memo, holder, scan, "file", make_counted, &bench->files);
+        arena_free(holder);
+    }
+    assert_in_range(bench->scans, 30, 32);
+}
+
 static int set_up(void **state)
 {
     static Bench bench;
@@ -103,6 +124,7 @@ int main(void)
         cmocka_unit_test_setup_teardown(each_use_starts_the_minute_again, set_up, tear_down),
         cmocka_unit_test_setup_teardown(the_minute_of_an_open_file_starts_when_it_is_closed, set_up,
                                         tear_down),
+        cmocka_unit_test_setup_teardown(the_budget_counts_scans_that_only_idle_files_hold, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
