@@ -193,7 +193,9 @@ static void read_neighbour(Folder *folder, const char *path, const Resolved *res
         return;
     }
     if (resolved->stat.st_size > MAX_CONFIG_SIZE) {
-        neighbour->problem = arena_printf(arena, "%s is too large to be a configuration file", name);
+        neighbour->problem =
+            arena_printf(arena, "%s is too large to be a configuration file; the limit is %d MiB", name,
+                         MAX_CONFIG_SIZE >> 20);
         return;
     }
     neighbour->source = open_resolved(folder, path, resolved);
