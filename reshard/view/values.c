@@ -82,7 +82,7 @@ int value_choice(const Value *value, const char *choices)
 
 void value_word(const Value *value, char *out, size_t size)
 {
-    size_t length = strspn(value->text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-");
+    size_t length = strspn(value->text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.");
     if (value->text[length] || length >= size)
         expected(value, arena_printf(value->arena, "a name of at most %zu letters and digits", size - 1));
     memcpy(out, value->text, length + 1);

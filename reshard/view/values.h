@@ -23,7 +23,7 @@ uint64_t value_size(const Value *value);
 /* The text's position among `choices`, which are written as "keep|drop". */
 int value_choice(const Value *value, const char *choices);
 
-/* A short word of letters, digits and "_.-". */
+/* A short word of letters, digits and "_.": a dash would end it in a view's name. */
 void value_word(const Value *value, char *out, size_t size);
 
 /* An absolute path, which need not exist. */

@@ -145,6 +145,7 @@ static void wrong_options_are_refused(void **state)
         {"quant=row8,extra_grouping=off", "quant=int8"},
         {"as=hf,optimizer=keep", "optimizer=keep"},
         {"as=a/b", "letters and digits"},
+        {"as=a-b", "letters and digits"},
         {"as=a_name_of_thirty_two_characters_", "at most 31"},
         {"stages=1:3", "0:3:6"},
         {"stages=0:4:3", "0:3:6"},
