@@ -86,6 +86,8 @@ void fuzz(Arena *arena, const char *bytes, size_t size)
     if (!runtime)
         runtime = runtime_open(&(RuntimeOptions){.device = "cpu", .cache = CACHE_OFF}, &error);
     Engine *engine = engine_open(folder, &options, &error);
+    if (!engine && options.source.family)
+        refuse_with(&error);
     require(runtime && engine, "cannot start");
     uint32_t crc;
     view_digest(engine, runtime, view, EDGE, &crc, &error);
