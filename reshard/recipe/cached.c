@@ -55,7 +55,6 @@ static bool unit_enter(Reading *reading, Unit *unit)
     if (!wanted || !reading->uses_cache || !reading->runtime->cache)
         return false;
     if (once_claim(&unit->looked_up)) {
-        unit->first_chunk = chunk_numbers(howmany(unit->node.size, CHUNK));
         unit->has_key = key_by_content(reading, range_all(unit->content), false, &unit->key);
         CacheEntry entry = entry_of(reading, unit);
         unit->stored = unit->has_key && cache_entry_exists(&entry);
@@ -227,11 +226,18 @@ static Range take_within_chunk(Range *range)
     return range_take(range, CHUNK - range->offset % CHUNK);
 }
 
-static bool deserves_chunk(const Unit *unit, Range part)
+/* Strided data is not worth a place on disk, but is served sooner if a spare core has gathered it. */
+static bool uses_ring(const Reading *reading, const Unit *unit)
+{
+    return reading->uses_cache && reading->runtime->ring &&
+           (unit->stored || (unit->node.traits & (IS_COMPUTED | IS_STRIDED)));
+}
+
+static bool deserves_chunk(const Reading *reading, const Unit *unit, Range part)
 {
     if (unit->stored)
         return true;
-    return (unit->node.traits & IS_COMPUTED) &&
+    return ((unit->node.traits & IS_COMPUTED) || reading->works_ahead) &&
            (part.size >= SMALL_READ || chunk_size(unit->node.size, part.offset / CHUNK) <= SMALL_READ);
 }
 
@@ -240,7 +246,7 @@ static void fill_free_chunks(Reading *reading, Unit *unit, Range range)
 {
     while (range.size) {
         Range part = take_within_chunk(&range);
-        if (deserves_chunk(unit, part))
+        if (deserves_chunk(reading, unit, part))
             chunk_release(obtain_chunk(reading, unit, part.offset / CHUNK, false));
     }
 }
@@ -250,7 +256,7 @@ static bool read_within_chunk(Reading *reading, Unit *unit, Range part, Output *
 {
     uint64_t index = part.offset / CHUNK;
     Chunk *chunk = NULL;
-    if (deserves_chunk(unit, part))
+    if (deserves_chunk(reading, unit, part))
         chunk = obtain_chunk(reading, unit, index, true);
     else
         chunk = ring_find(reading->runtime->ring, unit->first_chunk + index);
@@ -266,7 +272,8 @@ static bool unit_read(Reading *reading, Range range, Output *out)
 {
     Unit *unit = (Unit *)range.of;
     unit_narrow(&range);
-    if (!unit_enter(reading, unit))
+    bool entered = unit_enter(reading, unit);
+    if (!entered && !uses_ring(reading, unit))
         return range_read(reading, range, out);
     bool was_stored = unit->stored;
     /* Threads that want the same chunks then share the work, rather than wait for each other in step. */
@@ -276,7 +283,7 @@ static bool unit_read(Reading *reading, Range range, Output *out)
             return false;
     if (was_stored && unit->stored)
         stats.cache_hits++;
-    else
+    else if (entered)
         count_miss(reading, unit, range);
     return true;
 }
@@ -286,7 +293,7 @@ static void unit_prefetch(Reading *reading, Range range)
     Unit *unit = (Unit *)range.of;
     unit_narrow(&range);
     bool entered = unit_enter(reading, unit);
-    if (entered && reading->works_ahead && (unit->stored || (unit->node.traits & IS_COMPUTED))) {
+    if (reading->works_ahead && uses_ring(reading, unit)) {
         fill_free_chunks(reading, unit, range);
     } else if (entered && unit->stored) {
         CacheEntry entry = entry_of(reading, unit);
@@ -317,5 +324,6 @@ const Recipe *recipe_cached(Arena *arena, const Recipe *recipe)
         return recipe;
     Unit *unit = NEW_NODE(arena, Unit, &unit_kind, recipe->size);
     unit->content = node_adopt(&unit->node, recipe);
+    unit->first_chunk = chunk_numbers(howmany(recipe->size, CHUNK));
     return &unit->node;
 }

@@ -57,6 +57,7 @@ enum {
     IS_COMPUTED = 4,
     IS_UNSETTLED = 8, /* a source could change without its times showing it */
     WANTS_BANDS = 16, /* a short range costs nearly as much as a BAND */
+    IS_STRIDED = 32,  /* it has rows made of runs */
 };
 
 struct Recipe {

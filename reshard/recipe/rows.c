@@ -204,5 +204,6 @@ const Recipe *recipe_rows(Arena *arena, const RowPart *parts, size_t count, uint
         return single_row(arena, made);
     if (made->count == 1 && made->parts[0].stride == made->width)
         return recipe_slice(arena, made->parts[0].from, made->parts[0].offset, made->node.size);
+    made->node.traits |= IS_STRIDED;
     return &made->node;
 }
