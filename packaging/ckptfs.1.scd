@@ -113,8 +113,8 @@ Options follow *-o* (*--options*), between commas.
 *crc*=on|off
 	With off, the zip CRCs of storages are zeros, which torch ignores.
 
-*io*=direct|cached
-	Whether reads go through the page cache.
+*io*=auto|direct|cached
+	Whether reads go through the page cache. By default only safetensors do.
 
 Ordinary options such as *ro*, *allow_other*, *nofail* and *x-systemd.\** are
 accepted.

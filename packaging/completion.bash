@@ -6,7 +6,7 @@ _ckptfs_options=(
     'extra_grouping='{on,off} 'optimizer='{keep,drop} 'as='{hf,megatron,llama,deepspeed}
     'dialect='{te,local,llama2,llama3} family= rules= 'qkv='{blocks,interleaved} heads= kv_heads= vocab=
     vocab_multiple= 'unknown='{refuse,replicate} 'replicas='{check,first,mean} cache_dir= cache_max=
-    'cache='{auto,all,off} 'device='{auto,cpu,cuda} 'crc='{on,off} 'io='{direct,cached} save= allow_other
+    'cache='{auto,all,off} 'device='{auto,cpu,cuda} 'crc='{on,off} 'io='{auto,direct,cached} save= allow_other
 )
 
 # Completes the last option of a list. Readline replaces only $2, which starts after the last "=".

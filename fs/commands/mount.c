@@ -27,7 +27,7 @@ static const char help[] =
     "The mount:\n"
     "  save=DIR                      make it writable; what is written goes to DIR\n"
     "  cache_dir=DIR cache_max=SIZE cache=auto|all|off\n"
-    "  device=auto|cpu|cuda[:N] crc=on|off io=direct|cached\n"
+    "  device=auto|cpu|cuda[:N] crc=on|off io=auto|direct|cached\n"
     "  and the ordinary ones, such as ro, allow_other and nofail\n";
 
 static int run_mount(Call *call)

@@ -1,4 +1,5 @@
 /* Opening and reading files. */
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -11,6 +12,15 @@
 #include "fs/save/change.h"
 #include "fs/save/copy_up.h"
 
+/* Loaders map safetensors, and each new mapping of a direct file throws away the pages of all the others. */
+static bool is_read_directly(const Mount *mount, Node *node)
+{
+    if (mount->options->io != IO_AUTO)
+        return mount->options->io == IO_DIRECT;
+    char path[PATH_MAX];
+    return !node_path(node, "", path, &(Error){0}) || fnmatch("*.safetensors", path, 0) != 0;
+}
+
 static bool open_virtual(const Mount *mount, Handle *handle, struct fuse_file_info *file, Error *error)
 {
     if (!node_open_in_view(handle->node, error))
@@ -18,7 +28,7 @@ static bool open_virtual(const Mount *mount, Handle *handle, struct fuse_file_in
     handle->entry = lookup_entry(mount, handle->node, error);
     if (!handle->entry)
         node_close_in_view(handle->node);
-    file->direct_io = mount->options->io == IO_DIRECT;
+    file->direct_io = is_read_directly(mount, handle->node);
     file->keep_cache = true; /* a node's bytes never change */
     return handle->entry != NULL;
 }

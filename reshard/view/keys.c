@@ -164,7 +164,7 @@ static void set_mount(Options *options, Key key, const Value *value)
         options->no_crc = !is_on(value);
         break;
     case KEY_IO:
-        options->io = (IoMode)value_choice(value, "direct|cached");
+        options->io = (IoMode)value_choice(value, "auto|direct|cached");
         break;
     default:
         options->save = value_path(value);

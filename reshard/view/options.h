@@ -34,7 +34,7 @@ typedef struct {
     Replicas replicas;
 } SourceOptions;
 
-typedef enum { IO_DIRECT, IO_CACHED } IoMode;
+typedef enum { IO_AUTO, IO_DIRECT, IO_CACHED } IoMode;
 
 typedef struct {
     View view;

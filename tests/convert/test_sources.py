@@ -1,6 +1,7 @@
 """Hugging Face folders as sources, and as=hf's files."""
 
 import json
+import mmap
 import struct
 
 import pytest
@@ -200,3 +201,16 @@ def test_other_models_in_a_tree_pass_through(ckptfs, tmp_path):
     for name in ("model.safetensors", "reward/model.safetensors"):
         assert (mount / name).read_bytes() == (tmp_path / name).read_bytes()
     assert_logits(logits(opened(mount)), logits(tiny("llama")))
+
+
+def test_safetensors_stay_in_the_page_cache_between_mappings(ckptfs, tmp_path):
+    def mapped(mount):
+        with open(mount / "model.safetensors", "rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as data:
+            return data[:], mount.stats()["bytes_served"]
+
+    source = saved(tiny("llama"), tmp_path)
+    for io, served_again in ((None, False), ("direct", True)):
+        mount = ckptfs.mount(source, dtype="bf16", io=io, **AS_HF)
+        (first, served), (second, in_all) = mapped(mount), mapped(mount)
+        assert first == second
+        assert (in_all > served) == served_again
