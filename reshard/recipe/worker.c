@@ -6,10 +6,19 @@
 #include <signal.h>
 #include <stdlib.h>
 
+/* An order keeps its owner's plan in memory and its sources open, even deleted ones. */
+enum { MOST_OWNERS = 256 };
+
+typedef struct {
+    const void *owner;
+    size_t orders; /* none: the slot is free */
+} Tally;
+
 typedef struct {
     Job *job;
     Range range;
     Readable what;
+    Tally *tally;
 } Order;
 
 struct Worker {
@@ -26,6 +35,7 @@ struct Worker {
     bool busy; /* with the first order, which stays queued until it is done */
     bool closing;
 
+    Tally tallies[MOST_OWNERS];
     size_t first;
     size_t count;
     size_t capacity;
@@ -37,8 +47,23 @@ static Order *order_at(Worker *worker, size_t index)
     return &worker->orders[(worker->first + index) % worker->capacity];
 }
 
+/* The owner's, or else a free one, or else NULL. */
+static Tally *find_tally(Worker *worker, const void *owner)
+{
+    Tally *spare = NULL;
+    for (Tally *tally = worker->tallies; tally < worker->tallies + MOST_OWNERS; tally++) {
+        if (tally->owner == owner)
+            return tally;
+        if (!tally->orders)
+            spare = tally;
+    }
+    return spare;
+}
+
 static void drop_orders(Worker *worker, size_t count)
 {
+    for (size_t i = 0; i < count; i++)
+        order_at(worker, i)->tally->orders--;
     worker->first = (worker->first + count) % worker->capacity;
     worker->count -= count;
 }
@@ -151,10 +176,12 @@ void worker_close(Worker *worker)
 bool worker_add(Worker *worker, const Readable *what, Job *job, Range range)
 {
     pthread_mutex_lock(&worker->lock);
-    bool has_room = worker->count < worker->capacity;
+    Tally *tally = find_tally(worker, what->owner);
+    bool has_room = tally && worker->count < worker->capacity;
     if (has_room) {
+        *tally = (Tally){what->owner, tally->orders + 1};
         what->retain(what->owner);
-        *order_at(worker, worker->count++) = (Order){job, range, *what};
+        *order_at(worker, worker->count++) = (Order){job, range, *what, tally};
     }
     pthread_mutex_unlock(&worker->lock);
     if (has_room)

@@ -14,7 +14,8 @@ Worker *worker_open(Runtime *runtime, size_t capacity, bool humble, Error *error
 /* Drops the jobs that are left. Accepts NULL. */
 void worker_close(Worker *worker);
 
-/* Queues a job on a range within `what`, which is held until the job ends. False if the queue is full. */
+/* Queues a job on a range within `what`, which is held until the job ends. False if the queue is full, or
+ * holds too many other owners. */
 bool worker_add(Worker *worker, const Readable *what, Job *job, Range range);
 
 /* Does the jobs queued so far, on all cores and at the caller's priority. */
