@@ -8,25 +8,13 @@ import torch
 
 from convert.tiny import VOCAB, assert_logits, logits, opened, saved, tiny
 from support.judges import deepspeed_load
-from support.models import Gpt, save_files, shard_name
+from support.models import GPT2_TO_MEGATRON, Gpt, save_files, shard_name
 from support.mounts import listing
 from support.trees import assert_same, load
 
 AS_HF = {"as": "hf"}
 HEADS = 6
 ARGS = {"num_attention_heads": HEADS, "layernorm_epsilon": 1e-3, "openai_gelu": True}
-RENAMED = {
-    "wte": "word_embeddings",
-    "wpe": "position_embeddings",
-    "ln_f": "transformer.final_layernorm",
-    "h.": "transformer.layers.",
-    "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm",
-    "attn.c_attn": "attention.query_key_value",
-    "attn.c_proj": "attention.dense",
-    "mlp.c_fc": "mlp.dense_h_to_4h",
-    "mlp.c_proj": "mlp.dense_4h_to_h",
-}
 QKV_ORDERS = {0: (0, 1, 2), 1.0: (1, 2, 0), 2.0: (1, 0, 2)}  # of [3][head][element]
 
 
@@ -39,7 +27,7 @@ def megatron_weights(model, version, rows):
             tensor = tensor.unflatten(0, (3, HEADS, -1)).movedim(QKV_ORDERS[version], (0, 1, 2)).flatten(0, 2)
         if "wte" in name:
             tensor = torch.cat([tensor, torch.zeros(rows - VOCAB, 48)])
-        for old, new in RENAMED.items():
+        for old, new in GPT2_TO_MEGATRON.items():
             name = name.replace(old, new)
         weights[name] = tensor.contiguous()
     return weights

@@ -14,6 +14,20 @@ import torch
 
 from support.trees import assert_same, load
 
+# Parts of transformers' GPT-2 names, and what early Megatron and GLM call them.
+GPT2_TO_MEGATRON = {
+    "wte": "word_embeddings",
+    "wpe": "position_embeddings",
+    "ln_f": "transformer.final_layernorm",
+    "h.": "transformer.layers.",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_attn": "attention.query_key_value",
+    "attn.c_proj": "attention.dense",
+    "mlp.c_fc": "mlp.dense_h_to_4h",
+    "mlp.c_proj": "mlp.dense_4h_to_h",
+}
+
 
 def shard_name(rank):
     return f"mp_rank_{rank:02d}_model_states.pt"

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 from support.docs import page, python_definitions
-from support.models import Gpt, shard_name
+from support.models import GPT2_TO_MEGATRON, Gpt, shard_name
 from support.trees import load
 
 NAME = "openai-community/gpt2"
@@ -19,18 +19,6 @@ TEXT = (
     "room. She had lived on the island for most of her life, and she knew that nobody would leave again before "
     "the morning."
 )
-RENAMED = {
-    "wte": "word_embeddings",
-    "wpe": "position_embeddings",
-    "ln_f": "transformer.final_layernorm",
-    "h.": "transformer.layers.",
-    "ln_1": "input_layernorm",
-    "ln_2": "post_attention_layernorm",
-    "attn.c_attn": "attention.query_key_value",
-    "attn.c_proj": "attention.dense",
-    "mlp.c_fc": "mlp.dense_h_to_4h",
-    "mlp.c_proj": "mlp.dense_4h_to_h",
-}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +41,7 @@ def mount(module_ckptfs, tmp_path_factory, gpt2):
     weights = {}
     for name, tensor in gpt2.transformer.state_dict().items():
         is_conv1d = ".c_" in name  # stored as [in, out]
-        for old, new in RENAMED.items():
+        for old, new in GPT2_TO_MEGATRON.items():
             name = name.replace(old, new)
         weights[name] = tensor.t() if is_conv1d else tensor
     weights["word_embeddings.weight"] = F.pad(weights["word_embeddings.weight"], (0, 0, 0, PADDED_VOCAB - VOCAB))
