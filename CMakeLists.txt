@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(ckptfs VERSION 0.1.0 LANGUAGES C)
+project(ckptfs VERSION 0.2.0 LANGUAGES C)
 
 option(CKPTFS_WERROR "Treat warnings as errors" OFF)
 option(BUILD_TESTING "Build the C tests" ON)

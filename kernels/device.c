@@ -41,8 +41,8 @@ struct KernelDevice {
 
     pthread_mutex_t lock; /* of all below */
     bool driver_seen;
-    Gpu *gpu;
-    size_t gpu_jobs; /* running now */
+    _Atomic(Gpu *) gpu; /* may be tested without the lock */
+    size_t gpu_jobs;    /* running now */
     Race races[OP_COUNT];
     char error[REASON_SIZE + 64]; /* written once */
 };
@@ -102,6 +102,11 @@ void device_set_loops(KernelDevice *device, const Loops *loops)
 void device_set_patience(KernelDevice *device, double seconds)
 {
     device->patience = seconds;
+}
+
+bool kernel_device_wants_large_jobs(KernelDevice *device)
+{
+    return device->mode == MODE_CUDA || device->gpu;
 }
 
 const char *kernel_back_ends(void)
@@ -251,11 +256,11 @@ bool device_run(KernelDevice *device, const Job *job)
         return true;
     Operation operation = job->formula.operation;
     Race *race = &device->races[operation];
-    if (device->mode == MODE_CUDA)
+    /* Staging data for the GPU is itself a copy, so an operation that costs no more than a copy cannot gain.
+     * This also keeps the weights from crossing the bus once for their absmax and again for their codes. */
+    bool computes = operation != OP_GATHER && operation != OP_TRANSPOSE && operation != OP_ABSMAX;
+    if (device->mode == MODE_CUDA && computes)
         return try_gpu(device, job, race);
-
-    /* Staging data for the GPU is itself a copy, so an operation that only copies cannot gain. */
-    bool computes = operation != OP_GATHER && operation != OP_TRANSPOSE;
     if (device->mode == MODE_AUTO && computes && job_input_bytes(job) >= RACE_BYTES)
         run_racing(device, job, race);
     else

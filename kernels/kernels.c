@@ -2,7 +2,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/device.h"
-#include "kernels/element.h"
+#include "kernels/scaled.h"
 
 #include <assert.h>
 
@@ -22,13 +22,23 @@ static Job job_of(Operation operation, void *out, unsigned out_bits, const Kerne
     };
 }
 
-static void job_set_groups(Job *job, KernelGroups groups, const void *scales)
+static void job_set_groups(Job *job, KernelGroups groups, const float *scales)
 {
     assert(groups.first < groups.size);
     if (job->formula.in_bits == 4 || job->formula.out_bits == 4)
         assert(groups.size % 2 == 0 && groups.first % 2 == 0 && job_elements(job) % 2 == 0);
     job->groups = groups;
     job->scales = scales;
+}
+
+float kernel_float_load(const void *array, size_t index, KernelFloat type)
+{
+    return element_load(array, index, type);
+}
+
+void kernel_float_store(void *array, size_t index, float value, KernelFloat type)
+{
+    element_store(array, index, value, type);
 }
 
 bool kernel_gather(KernelDevice *device, void *out, const KernelInput *in)
@@ -71,6 +81,20 @@ bool kernel_transpose(KernelDevice *device, void *out, const KernelInput *in, Ke
     return device_run(device, &job);
 }
 
+bool kernel_add_product(KernelDevice *device, void *out, size_t out_stride, KernelFloat to, KernelPart in,
+                        KernelFloat from, KernelProduct product)
+{
+    assert(product.rank >= 1 && product.rank <= KERNEL_MAX_RANK);
+    assert(in.run == product.columns * kernel_float_size(from));
+    KernelInput rows = {&in, 1, 0, product.rows * in.run};
+    Job job = job_of(OP_ADD_PRODUCT, out, float_bits(to), &rows, float_bits(from));
+    job.formula.from = from;
+    job.formula.to = to;
+    job.product = product;
+    job.out_stride = out_stride;
+    return device_run(device, &job);
+}
+
 bool kernel_absmax(KernelDevice *device, float *absmax, const KernelInput *in, KernelFloat type,
                    KernelGroups groups)
 {
@@ -80,41 +104,61 @@ bool kernel_absmax(KernelDevice *device, float *absmax, const KernelInput *in, K
     return device_run(device, &job);
 }
 
+unsigned kernel_code_bits(KernelCode code)
+{
+    return code_bits(code);
+}
+
 bool kernel_can_quantize(KernelQuant quant, float absmax)
 {
-    if (element_magnitude(absmax) == FP32_INFINITY)
-        return false;
-    return quant.scheme == KERNEL_GROUPWISE || rowwise_scale_bits(quant, absmax) != FP16_INFINITY;
+    return isfinite(absmax) && (quant.scheme != KERNEL_ROWWISE || isfinite(quant_scale(quant, absmax)));
 }
 
-float kernel_groupwise_scale(KernelQuant quant, float absmax)
+float kernel_quant_scale(KernelQuant quant, float absmax)
 {
-    return 1.0F / groupwise_multiplier(quant, absmax);
+    return quant_scale(quant, absmax);
 }
 
-uint16_t kernel_rowwise_scale(KernelQuant quant, float absmax)
+KernelFloat kernel_quant_scale_type(KernelQuant quant)
 {
-    return (uint16_t)rowwise_scale_bits(quant, absmax);
+    if (quant.scheme == KERNEL_GROUPWISE || quant.scheme == KERNEL_FP8_BLOCK)
+        return KERNEL_FP32;
+    return quant.scheme == KERNEL_ROWWISE ? KERNEL_FP16 : quant.type;
+}
+
+KernelCode kernel_quant_code(KernelQuant quant)
+{
+    return quant_code(quant);
 }
 
 bool kernel_quantize(KernelDevice *device, void *out, const KernelInput *in, KernelQuant quant,
                      KernelGroups groups, const float *absmax)
 {
     assert(quant.bits >= 2 && quant.bits <= 8);
-    assert(quant.scheme == KERNEL_GROUPWISE || quant.bits == 4 || quant.bits == 8);
-    Job job = job_of(OP_QUANTIZE, out, quant_is_packed(quant) ? 4 : 8, in, float_bits(quant.type));
+    assert(quant.scheme == KERNEL_GROUPWISE || (unsigned)quant.bits == code_bits(quant_code(quant)));
+    Job job = job_of(OP_QUANTIZE, out, code_bits(quant_code(quant)), in, float_bits(quant.type));
     job.formula.from = quant.type;
     job.formula.quant = quant;
     job_set_groups(&job, groups, absmax);
     return device_run(device, &job);
 }
 
-bool kernel_dequantize(KernelDevice *device, void *out, KernelFloat to, const KernelInput *in, int bits,
-                       KernelGroups rows, const void *scales)
+bool kernel_dequantize(KernelDevice *device, void *out, KernelFloat to, const KernelInput *in,
+                       KernelCode code, KernelGroups groups, const float *scales)
 {
-    assert(bits == 4 || bits == 8);
-    Job job = job_of(OP_DEQUANTIZE, out, float_bits(to), in, (unsigned)bits);
+    Job job = job_of(OP_DEQUANTIZE, out, float_bits(to), in, code_bits(code));
     job.formula.to = to;
-    job_set_groups(&job, rows, scales);
+    job.formula.code = code;
+    job_set_groups(&job, groups, scales);
+    return device_run(device, &job);
+}
+
+bool kernel_encode(KernelDevice *device, void *out, KernelBlock format, const KernelInput *in,
+                   KernelFloat from)
+{
+    Job job = job_of(kernel_block_is_searched(format) ? OP_SEARCH : OP_ENCODE, out, 0, in, float_bits(from));
+    assert(job_elements(&job) % kernel_block_elements(format) == 0);
+    job.formula.from = from;
+    job.formula.block = format;
     return device_run(device, &job);
 }

@@ -1,8 +1,9 @@
-/* Gather, cast, reduce, quantize and transpose on plain memory. Every back end gives the same bits.
+/* Gather, cast, reduce, multiply, quantize and transpose on plain memory. Every back end gives the same bits.
  *
  * These hold for every kernel:
  * - Any number of threads may call at once, on one device. Large jobs are spread over all cores.
- * - No pointer to tensor data need be aligned. Output is contiguous and must not overlap the input.
+ * - No pointer to tensor data need be aligned. Output must not overlap the input, and is contiguous unless
+ *   it has a stride.
  * - Input may be read on other threads and with resources held, so a SIGBUS handler must mend the mapping
  *   and return; it must not jump out.
  * - The result is false only on a "cuda" device whose GPU failed; kernel_device_error() then says why, and
@@ -38,6 +39,9 @@ const char *kernel_device_error(KernelDevice *device);
 /* Where kernels run at present: "cpu" or "cuda:N". The device owns the text. */
 const char *kernel_device_name(KernelDevice *device);
 
+/* Whether jobs may go to a GPU, which is fast only if each has some MiB. */
+bool kernel_device_wants_large_jobs(KernelDevice *device);
+
 /* The back ends built in, such as "scalar avx2 cuda". */
 const char *kernel_back_ends(void);
 
@@ -49,6 +53,10 @@ static inline size_t kernel_float_size(KernelFloat type)
 {
     return type == KERNEL_FP32 ? 4 : 2;
 }
+
+/* One element of an array, at any alignment. */
+float kernel_float_load(const void *array, size_t index, KernelFloat type);
+void kernel_float_store(void *array, size_t index, float value, KernelFloat type);
 
 /* Gives row r the `run` bytes at data + r * stride. The run may be empty, and the stride zero. */
 typedef struct {
@@ -101,6 +109,27 @@ typedef struct {
  * rows of a large matrix's transpose, pass those columns as a strided input. */
 bool kernel_transpose(KernelDevice *device, void *out, const KernelInput *in, KernelMatrix matrix);
 
+/* ---- Multiplying ---- */
+
+enum { KERNEL_MAX_RANK = 4096 };
+
+/* scale * left @ right, a matrix of [rows, columns]. */
+typedef struct {
+    size_t rows;
+    size_t columns;
+    size_t rank;       /* 1 to KERNEL_MAX_RANK */
+    const float *left; /* [rows, rank], contiguous and aligned */
+    const void *right; /* [rank, columns] of fp32 */
+    size_t right_stride;
+    float scale;
+} KernelProduct;
+
+/* Adds the product to the matrix whose rows are the runs of `in`. An element's terms are summed in fp32,
+ * first to last, each by one fused multiply-add. That sum is scaled, added to the input, and rounded to `to`.
+ * So an element is the same in whichever block of a larger matrix it is computed. Strides are in bytes. */
+bool kernel_add_product(KernelDevice *device, void *out, size_t out_stride, KernelFloat to, KernelPart in,
+                        KernelFloat from, KernelProduct product);
+
 /* ---- Quantizing ---- */
 
 /* How a window falls on the consecutive groups (or rows) that each share a scale. Arrays with an entry for
@@ -116,9 +145,25 @@ static inline size_t kernel_group_count(KernelGroups groups, size_t elements)
     return elements ? (groups.first + elements - 1) / groups.size + 1 : 0;
 }
 
+/* How a quantized value is stored. Four-bit codes lie two to a byte. */
 typedef enum {
-    KERNEL_GROUPWISE, /* DeepSpeed's: 2 to 8 bits, always one value a byte */
-    KERNEL_ROWWISE,   /* GLM-130B's: 8 bits, or 4 with two values a byte, the first in the high nibble */
+    KERNEL_INT8,
+    KERNEL_INT4,  /* the first of a pair in the high nibble; the other codes have it in the low one */
+    KERNEL_UINT8, /* the value plus 128 */
+    KERNEL_UINT4, /* the value plus 8 */
+    KERNEL_E4M3,
+    KERNEL_E2M1,
+} KernelCode;
+
+unsigned kernel_code_bits(KernelCode code);
+
+/* The numbers are part of cache keys. scaled.h has the arithmetic. */
+typedef enum {
+    KERNEL_GROUPWISE, /* DeepSpeed's: 2 to 8 bits, always as INT8 */
+    KERNEL_ROWWISE,   /* GLM-130B's: INT8 or INT4 */
+    KERNEL_PACKED,    /* compressed-tensors' integers: UINT8 or UINT4 */
+    KERNEL_FP8,       /* compressed-tensors' E4M3, with a scale in the weights' type */
+    KERNEL_FP8_BLOCK, /* DeepSeek's E4M3, computed in fp32 */
 } KernelScheme;
 
 typedef struct {
@@ -135,11 +180,10 @@ bool kernel_absmax(KernelDevice *device, float *absmax, const KernelInput *in, K
 /* False if the group holds an infinity or a NaN, or if its row-wise scale would overflow fp16. */
 bool kernel_can_quantize(KernelQuant quant, float absmax);
 
-/* A group's entry in DeepSpeed's scales: a weight is about its integer times this. */
-float kernel_groupwise_scale(KernelQuant quant, float absmax);
-
-/* A row's entry in GLM-130B's weight_scale, as the bits of an fp16. */
-uint16_t kernel_rowwise_scale(KernelQuant quant, float absmax);
+/* A group's stored scale, which its type holds exactly: a weight is about its code times this. */
+float kernel_quant_scale(KernelQuant quant, float absmax);
+KernelFloat kernel_quant_scale_type(KernelQuant quant);
+KernelCode kernel_quant_code(KernelQuant quant);
 
 /* Quantizes a window, given the absmax of each whole group that it touches; all must pass
  * kernel_can_quantize(). With two values a byte, the window's element count and both fields of `groups` are
@@ -147,11 +191,39 @@ uint16_t kernel_rowwise_scale(KernelQuant quant, float absmax);
 bool kernel_quantize(KernelDevice *device, void *out, const KernelInput *in, KernelQuant quant,
                      KernelGroups groups, const float *absmax);
 
-/* Undoes the row-wise scheme at 8 or 4 bits: each integer times its row's scale, rounded once to `to`.
- * `scales` holds an fp16 for each row touched, at any alignment. `rows` counts values, not bytes, so both of
- * its fields are even at 4 bits. */
-bool kernel_dequantize(KernelDevice *device, void *out, KernelFloat to, const KernelInput *in, int bits,
-                       KernelGroups rows, const void *scales);
+/* Each code times its group's scale, in fp32, and then rounded to `to`. `groups` counts values, not bytes, so
+ * both of its fields are even at 4 bits. */
+bool kernel_dequantize(KernelDevice *device, void *out, KernelFloat to, const KernelInput *in,
+                       KernelCode code, KernelGroups groups, const float *scales);
+
+/* ---- GGUF's blocks, which hold their own scales ---- */
+
+typedef enum {
+    KERNEL_Q8_0,
+    KERNEL_Q4_0,
+    KERNEL_Q5_0,
+    KERNEL_Q5_1,
+    KERNEL_Q4_K,
+    KERNEL_Q5_K,
+    KERNEL_Q6_K,
+} KernelBlock;
+
+size_t kernel_block_elements(KernelBlock format);
+size_t kernel_block_bytes(KernelBlock format);
+
+/* Whether its scales come from a search, which takes some twenty times as long as any other kernel. */
+bool kernel_block_is_searched(KernelBlock format);
+
+/* Encodes a window of whole blocks. A block that has a NaN or a magnitude beyond fp16's gets an infinite
+ * scale. */
+bool kernel_encode(KernelDevice *device, void *out, KernelBlock format, const KernelInput *in,
+                   KernelFloat from);
+
+/* The index of the first of `count` blocks whose scale is not finite; `count` if there is none. */
+size_t kernel_find_unsound_block(const void *blocks, size_t count, KernelBlock format);
+
+/* The values that blocks stand for. It serves only to measure their error, so it is plain C. */
+void kernel_decode(float *out, const void *blocks, size_t count, KernelBlock format);
 
 /* ---- Threads ---- */
 
@@ -163,5 +235,6 @@ typedef void KernelTask(void *context, size_t index);
  * cannot, the caller does everything. Its threads block all signals but those of faults. */
 void kernel_parallel_for(size_t count, KernelTask *task, void *context);
 
-/* The cores this process may use, which is the most threads that one loop runs on. */
+/* The most threads that one loop runs on: the cores that the caller may use at present, or fewer under
+ * `ulimit -v`. */
 size_t kernel_thread_count(void);

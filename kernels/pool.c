@@ -5,7 +5,11 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <unistd.h>
+
+/* A thread reserves a dozen MiB, and the pool must leave most of a limited address space to others. */
+enum { ADDRESS_SPACE_A_THREAD = 128 << 20 };
 
 typedef struct Loop {
     struct Loop *next;
@@ -25,7 +29,7 @@ static struct {
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .has_work = PTHREAD_COND_INITIALIZER};
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static size_t cores;
+static size_t most_threads = SIZE_MAX;
 
 static void forget_threads(void)
 {
@@ -37,17 +41,20 @@ static void forget_threads(void)
 
 static void set_up(void)
 {
-    cpu_set_t allowed;
-    bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-    long count = known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-    cores = count > 1 ? (size_t)count : 1;
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
+        most_threads = 1 + space.rlim_cur / ADDRESS_SPACE_A_THREAD;
     pthread_atfork(NULL, NULL, forget_threads);
 }
 
 size_t kernel_thread_count(void)
 {
     pthread_once(&once, set_up);
-    return cores;
+    cpu_set_t allowed;
+    bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+    long count = known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+    size_t cores = count > 1 ? (size_t)count : 1;
+    return cores < most_threads ? cores : most_threads;
 }
 
 static void unlist(const Loop *loop)
@@ -105,7 +112,11 @@ static bool start_thread(void)
 
 void kernel_parallel_for(size_t count, KernelTask *task, void *context)
 {
-    if (count < 2 || kernel_thread_count() < 2) {
+    /* A thread of lower priority than its process would hand that down to new threads for good, and would
+     * take the cores that it is meant to leave to others. */
+    bool works_alone = count < 2 || sched_getscheduler(0) != sched_getscheduler(getpid());
+    size_t cores = works_alone ? 1 : kernel_thread_count();
+    if (cores < 2) {
         for (size_t index = 0; index < count; index++)
             task(context, index);
         return;

@@ -23,9 +23,11 @@ another size expects it. Bytes are computed as they are read. The source is
 never written, and no pickle in it is run. _SRC_ is a folder of tags, one tag's
 folder, or a DeepSpeed JSON descriptor.
 
-A _view_ says how the checkpoint is presented; what it does not name stays as
-in the source. It is given as options, or as the name of the mount point, such
-as *mp4-pp2-bf16*. A mount with no view holds every view as a folder.
+A _view_ says how the checkpoint is presented. It is given as options, or as the
+name of the mount point, such as *mp4-pp2-bf16*. A mount with no view holds
+every view as a folder. A size that the view does not name is the source's,
+except that it is 1 under *as* and for a distributed checkpoint, and that *pp*=1
+or *stages* removes virtual stages.
 
 # COMMANDS
 
@@ -70,16 +72,32 @@ Options follow *-o* (*--options*), between commas.
 	The first layer of each pipeline stage, then the count of layers.
 
 *dtype*=fp32|fp16|bf16
-	Casts the model's floating tensors.
+	Casts the model's floating tensors. torch's names, such as bfloat16, work too.
 
 *quant*=int8|row8|row4, *bits*=_N_, *groups*=_N_, *extra_grouping*=on|off
 	DeepSpeed's group-wise scheme with its settings, or GLM-130B's per-row one.
 
+*quant*=fp8|fp8_block|w8a16|w4a16
+	A quantized Hugging Face folder. No calibration is done.
+
+*quant*=q8_0|q4_0|q4_k_m|q6_k
+	GGUF's types; implies *as*=gguf.
+
 *optimizer*=keep|drop
 	The default is keep; *quant* and *as* imply drop.
 
-*as*=hf|megatron|llama|deepspeed, *dialect*=_NAME_
-	Another family's layout.
+*weights*=model|master
+	*master* gives the optimizer's fp32 weights, and drops its other state.
+
+*lora*=merge
+	Adds a PEFT adapter into its base, and presents a Hugging Face folder.
+
+*as*=hf|megatron|llama|deepspeed|torchtitan|gguf, *dialect*=_NAME_
+	Converts to another family's files.
+
+*format*=torch|torch_dist
+	A Megatron view as per-rank files, or as a distributed checkpoint that loads
+	at any size.
 
 ## The source, where its files do not say
 
@@ -87,17 +105,29 @@ Options follow *-o* (*--options*), between commas.
 	Skips detection; adds rules of your own.
 
 *qkv*=blocks|interleaved, *heads*=_N_, *kv_heads*=_N_
-	The layout of fused attention weights, and the head counts.
+	The QKV order of fused attention weights, and the head counts.
 
 *vocab*=_N_, *vocab_multiple*=_N_
 	The true vocabulary size, which the job pads to a multiple of the second
 	times *mp*.
 
 *unknown*=refuse|replicate
-	What to do with a tensor that no rule covers.
+	What to do with a tensor that no rule covers, in a view that must cut it.
 
 *replicas*=check|first|mean
 	What to do with copies that should be equal and are not.
+
+*config*=_PATH_
+	The model's config.json, or a folder that holds it and the tokenizer.
+
+*base*=_PATH_
+	The model that an adapter belongs to.
+
+*ignore*=_NAME_:_NAME_
+	Settings of the source that you declare not to affect the model's output.
+
+*strict*=on|off
+	*on* refuses where ckptfs would only warn that something may be wrong.
 
 ## The mount
 
@@ -108,13 +138,14 @@ Options follow *-o* (*--options*), between commas.
 	What is kept, where, and how much: by default a tenth of that disk.
 
 *device*=auto|cpu|cuda[:_N_]
-	Where kernels run.
+	Where kernels run. The default is *cpu*.
 
 *crc*=on|off
 	With off, the zip CRCs of storages are zeros, which torch ignores.
 
 *io*=auto|direct|cached
-	Whether reads go through the page cache. By default only safetensors do.
+	Whether reads go through the page cache. By default only safetensors and GGUF
+	files do.
 
 Ordinary options such as *ro*, *allow_other*, *nofail* and *x-systemd.\** are
 accepted.
@@ -136,7 +167,7 @@ $TMPDIR/ckptfs-_UID_
 # EXIT STATUS
 
 0 for success, 1 for a refusal or a finding of *verify*, 2 for a wrong call.
-*run* ends as its command did.
+*run* exits as its command did.
 
 # EXAMPLES
 

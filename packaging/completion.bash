@@ -2,10 +2,13 @@
 # shellcheck shell=bash
 
 _ckptfs_options=(
-    mp= tp= pp= vpp= ep= dp= stages= 'dtype='{fp32,fp16,bf16} 'quant='{int8,row8,row4} bits= groups=
-    'extra_grouping='{on,off} 'optimizer='{keep,drop} 'as='{hf,megatron,llama,deepspeed}
+    mp= tp= pp= vpp= ep= dp= stages= 'dtype='{fp32,fp16,bf16} bits= groups=
+    'quant='{int8,row8,row4,fp8,fp8_block,w8a16,w4a16,q8_0,q4_0,q4_k_m,q6_k}
+    'extra_grouping='{on,off} 'optimizer='{keep,drop} 'as='{hf,megatron,llama,deepspeed,torchtitan,gguf}
+    'format='{torch,torch_dist}
     'dialect='{te,local,llama2,llama3} family= rules= 'qkv='{blocks,interleaved} heads= kv_heads= vocab=
-    vocab_multiple= 'unknown='{refuse,replicate} 'replicas='{check,first,mean} cache_dir= cache_max=
+    'weights='{model,master} lora=merge base= vocab_multiple= 'unknown='{refuse,replicate} 'replicas='{check,first,mean} config= ignore=
+    'strict='{on,off} cache_dir= cache_max=
     'cache='{auto,all,off} 'device='{auto,cpu,cuda} 'crc='{on,off} 'io='{auto,direct,cached} save= allow_other
 )
 

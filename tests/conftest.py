@@ -12,6 +12,7 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 pytest.register_assert_rewrite("support")
 
+from support.megatron_lm import running_megatron  # noqa: E402
 from support.mounts import Ckptfs  # noqa: E402
 
 IN_CI = os.environ.get("CI") == "true"
@@ -29,6 +30,12 @@ def module_ckptfs(tmp_path_factory):
     """The same, for a mount that the tests of one module share."""
     with Ckptfs(tmp_path_factory.mktemp("ckptfs")) as program:
         yield program
+
+
+@pytest.fixture(scope="session")
+def megatron(tmp_path_factory):
+    with running_megatron(tmp_path_factory.mktemp("megatron") / "log") as job:
+        yield job
 
 
 def forbid_skip(report):

@@ -1,7 +1,7 @@
 /* Making real files out of virtual ones. */
 #pragma once
 
-#include "reshard/engine.h"
+#include "reshard/tree/engine.h"
 
 enum { FILE_CHUNK = 2 << 20 }; /* how much to copy at a time */
 

@@ -1,7 +1,7 @@
 /* The names in one folder. A zeroed Listing is empty. */
 #pragma once
 
-#include "reshard/engine.h"
+#include "reshard/tree/engine.h"
 
 typedef struct {
     char *name;

@@ -6,7 +6,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "reshard/engine.h"
+#include "reshard/tree/engine.h"
 
 #define SCOPED(kind) __attribute__((cleanup(drop_##kind)))
 

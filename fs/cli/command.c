@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "fs/base/pathname.h"
+#include "reshard/base/doubts.h"
 #include "reshard/base/log.h"
 
 enum { OPERAND = 1 }; /* what getopt returns for one, when its letters start with '-' */
@@ -41,6 +42,40 @@ bool call_take_view_from(Call *call, const char *path, Error *error)
     if (!options->has_view)
         options->has_view = view_parse(pathname_last(path), &options->view, error);
     return options->has_view || error->code == ENOENT;
+}
+
+/* Whether `view` has all that `part` asks for. */
+static bool view_includes(const View *view, const View *part)
+{
+    char words[VIEW_NAME_SIZE + 2] = "-";
+    char wanted[VIEW_NAME_SIZE];
+    view_name(view, words + 1);
+    words[strlen(words)] = '-';
+    View rest = *part;
+    rest.drop_optimizer = false;
+    view_name(&rest, wanted);
+    for (char *left = wanted; left;) {
+        char word[VIEW_NAME_SIZE + 2];
+        snprintf(word, sizeof word, "-%s-", strsep(&left, "-"));
+        if (strcmp(word, "-source-") != 0 && !strstr(words, word))
+            return false;
+    }
+    return view->drop_optimizer || !part->drop_optimizer;
+}
+
+bool call_check_view_name(const Call *call, const char *path, Error *error)
+{
+    const Options *options = &call->options;
+    View named;
+    if (!view_parse(pathname_last(path), &named, error) || view_includes(&options->view, &named))
+        return true;
+    char view[VIEW_NAME_SIZE];
+    view_name(&options->view, view);
+    return doubt_raise(
+        options->source.strict, error,
+        "%s is named like a view, but the name does not count where -o gives a view option, so it "
+        "holds the view %s; give the whole view with -o, or choose another name",
+        path, view);
 }
 
 static void parse_flags(Parse *parse)

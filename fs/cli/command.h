@@ -3,7 +3,7 @@
 
 #include <getopt.h>
 
-#include "reshard/view/options.h"
+#include "reshard/options/options.h"
 
 enum { EXIT_REFUSED = 1, EXIT_WRONG_CALL = 2 };
 
@@ -40,3 +40,6 @@ int command_wrong_call(const Command *command, const char *format, ...) PRINTF_L
 /* If no view option was given and the last name in `path` has the form of a view, makes that the view.
  * Fails if it has the form but is wrong. */
 bool call_take_view_from(Call *call, const char *path, Error *error);
+
+/* Raises a doubt if that name asks for something that the view does not have. */
+bool call_check_view_name(const Call *call, const char *path, Error *error);

@@ -56,7 +56,7 @@ bool ranks_divide(Walk *walk, int size, Error *error)
         return error_set(error, ENOMEM, "out of memory");
     size_t count = 0;
     FOR_EACH(item, walk->items)
-        if (!S_ISDIR(item->stat.st_mode))
+        if (!S_ISDIR(item->stat.st_mode) && !item->original)
             files[count++] = item;
     qsort(files, count, sizeof *files, compare_largest_first);
     /* Dealt there and back, no two shares differ by more than the largest file. */
@@ -64,6 +64,9 @@ bool ranks_divide(Walk *walk, int size, Error *error)
         int place = (int)(i % (2 * (size_t)size));
         files[i]->rank = place < size ? place : 2 * size - 1 - place;
     }
+    FOR_EACH(item, walk->items)
+        if (item->original)
+            item->rank = item->original->rank;
     free(files);
     return true;
 }

@@ -3,12 +3,13 @@
 
 #include <limits.h>
 
-#include "reshard/engine.h"
+#include "reshard/tree/engine.h"
 
 typedef struct {
     Engine *engine;
-    Runtime *runtime;     /* NULL until setup_start() */
-    char cache[PATH_MAX]; /* the cache folder, resolved; "" if there is none */
+    Runtime *runtime;          /* NULL until setup_start() */
+    char cache[PATH_MAX];      /* the cache folder, resolved; "" if there is none */
+    bool source_is_recognized; /* whether a later process will find what this one caches */
 } Setup;
 
 /* Opens the source, and leaves the cache folder out of its views. Reads no shard yet. */

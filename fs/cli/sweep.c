@@ -7,12 +7,16 @@
 #include "fs/base/file.h"
 #include "fs/base/scope.h"
 #include "fs/cli/progress.h"
+#include "reshard/recipe/audit.h"
+#include "reshard/report/survey.h"
 
 enum { FEWEST_WORKERS = 2, MOST_WORKERS = 32 };
 
 typedef struct {
     Visit visit;
     Entry *entry;
+    Arena *arena;  /* for the audit of a file that passes through, or NULL */
+    Audit *audit;  /* NULL if records are not checked */
     uint64_t next; /* the first byte that nobody has taken */
     int workers;   /* none: the slot is free */
     bool begun;
@@ -24,6 +28,7 @@ typedef struct {
     size_t count;
     const Visitor *visitor;
     void *context;
+    Sums *sums; /* NULL if records are not checked */
     Progress progress;
 
     pthread_mutex_t lock;
@@ -33,6 +38,56 @@ typedef struct {
     bool failed;
     Error *error;
 } Sweep;
+
+/* ---- One file ---- */
+
+typedef struct {
+    Arena *arena;
+    Source *source;
+    const Recipe *records;
+} Passed;
+
+static void find_records(void *argument)
+{
+    Passed *passed = argument;
+    survey_check_length(passed->arena, passed->source);
+    passed->records = survey_records(passed->arena, passed->source).recipe;
+}
+
+/* The recipe of a file that passes through knows nothing of its records, so they are looked for now. */
+static bool open_audit(Sums *sums, Slot *slot, Error *error)
+{
+    const Recipe *content = slot->entry->content.recipe;
+    Passed passed = {.source = recipe_as_source(content)};
+    if (passed.source) {
+        passed.arena = slot->arena = arena_new();
+        if (!passed.arena)
+            return error_set(error, ENOMEM, "out of memory");
+        if (!attempt(find_records, &passed, error))
+            return false;
+    }
+    slot->audit = audit_open(sums, passed.records ? passed.records : content, error);
+    return slot->audit != NULL;
+}
+
+static bool visit_chunk(const Sweep *sweep, const Slot *slot, uint64_t offset, size_t size, Error *error)
+{
+    if (slot->audit && !audit_range(slot->audit, offset, size, error))
+        return false;
+    if (sweep->visitor->chunk(sweep->context, &slot->visit, offset, size, error))
+        return true;
+    if (slot->audit)
+        audit_explain(slot->audit, offset, size, error);
+    return false;
+}
+
+static bool finish_file(const Sweep *sweep, const Slot *slot, Error *error)
+{
+    return (!slot->audit || audit_finish(slot->audit, error)) &&
+           (!sweep->visitor->finish || sweep->visitor->finish(sweep->context, &slot->visit, error));
+}
+
+/* ---- Sharing the work ---- */
 
 /* The functions below are entered and left with the lock held, and let go of it for their work. */
 
@@ -53,7 +108,7 @@ static Slot *begin_file(Sweep *sweep)
     pthread_mutex_unlock(&sweep->lock);
     Error error;
     slot->visit.entry = slot->entry = walk_entry(sweep->walk, slot->visit.item, &error);
-    bool begun = slot->entry &&
+    bool begun = slot->entry && (!sweep->sums || open_audit(sweep->sums, slot, &error)) &&
                  (!sweep->visitor->begin || sweep->visitor->begin(sweep->context, &slot->visit, &error));
     relock(sweep, begun, &error);
     slot->begun = begun;
@@ -92,7 +147,7 @@ static void visit_chunks(Sweep *sweep, Slot *slot)
         slot->next += size;
         pthread_mutex_unlock(&sweep->lock);
         Error error;
-        bool visited = sweep->visitor->chunk(sweep->context, &slot->visit, offset, size, &error);
+        bool visited = visit_chunk(sweep, slot, offset, size, &error);
         progress_add(&sweep->progress, size);
         relock(sweep, visited, &error);
     }
@@ -107,10 +162,12 @@ static void leave_file(Sweep *sweep, Slot *slot)
     bool complete = !sweep->failed;
     pthread_mutex_unlock(&sweep->lock);
     Error error;
-    bool finished = complete && (!visitor->finish || visitor->finish(sweep->context, &last.visit, &error));
+    bool finished = complete && finish_file(sweep, &last, &error);
     if (last.begun && !finished && visitor->abandon)
         visitor->abandon(sweep->context, &last.visit);
     drop_fd(&last.visit.fd);
+    audit_close(last.audit);
+    arena_free(last.arena);
     entry_release(last.entry);
     relock(sweep, finished || !complete, &error);
 }
@@ -137,14 +194,15 @@ static int worker_count(void)
     return MIN(MAX(count, FEWEST_WORKERS), MOST_WORKERS);
 }
 
-bool sweep_files(const Walk *walk, const Item *const *files, size_t count, const Visitor *visitor,
-                 void *context, Error *error)
+static bool sweep_with(Sums *sums, const Walk *walk, const Item *const *files, size_t count,
+                       const Visitor *visitor, void *context, Error *error)
 {
     Sweep sweep = {walk,
                    files,
                    count,
                    visitor,
                    context,
+                   sums,
                    .lock = PTHREAD_MUTEX_INITIALIZER,
                    .begun = PTHREAD_COND_INITIALIZER,
                    .error = error};
@@ -163,4 +221,20 @@ bool sweep_files(const Walk *walk, const Item *const *files, size_t count, const
         pthread_join(helpers[--started], NULL);
     progress_end(&sweep.progress);
     return !sweep.failed;
+}
+
+bool sweep_files(const Walk *walk, const Item *const *files, size_t count, const Visitor *visitor,
+                 void *context, Error *error)
+{
+    Sums *sums = sums_new();
+    bool done = sums ? sweep_with(sums, walk, files, count, visitor, context, error)
+                     : error_set(error, ENOMEM, "out of memory");
+    sums_free(sums);
+    return done;
+}
+
+bool sweep_files_again(const Walk *walk, const Item *const *files, size_t count, const Visitor *visitor,
+                       void *context, Error *error)
+{
+    return sweep_with(NULL, walk, files, count, visitor, context, error);
 }

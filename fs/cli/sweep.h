@@ -19,6 +19,11 @@ typedef struct {
     void (*abandon)(void *context, const Visit *visit); /* if begun and not finished; may be NULL */
 } Visitor;
 
-/* Visits these files of the walk, roughly in order, and stops at the first failure. */
+/* Visits these files of the walk, roughly in order, and stops at the first failure. A file is finished only
+ * once every source record that it draws on has been read whole and has the right CRC. */
 bool sweep_files(const Walk *walk, const Item *const *files, size_t count, const Visitor *visitor,
                  void *context, Error *error);
+
+/* The same without checking records, for files that have just been swept. */
+bool sweep_files_again(const Walk *walk, const Item *const *files, size_t count, const Visitor *visitor,
+                       void *context, Error *error);

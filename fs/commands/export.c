@@ -41,6 +41,8 @@ static int run_export(Call *call)
     Ranks ranks = {0, 1};
     if (!call->flag['a'] && !ranks_from_environment(&ranks, &error))
         return command_wrong_call(call->command, "%s", error.message);
+    if (!call_check_view_name(call, path, &error))
+        return command_refuse(&error);
     /* The export is itself the lasting copy, and a second one in the cache would halve its speed. */
     if (!options_given(options, "cache"))
         options->runtime.cache = CACHE_OFF;

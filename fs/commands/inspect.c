@@ -6,10 +6,10 @@
 #include "fs/cli/setup.h"
 #include "fs/commands/commands.h"
 #include "reshard/base/log.h"
-#include "reshard/family/expr.h"
-#include "reshard/format/json.h"
+#include "reshard/format/text/json.h"
 #include "reshard/report/describe.h"
 #include "reshard/report/survey.h"
+#include "reshard/rules/expr.h"
 
 enum { WIDEST_COLUMN = 100 };
 
@@ -91,6 +91,36 @@ static void print_checkpoint(Arena *arena, const Object *checkpoint)
     print_tensors(arena, object_get(checkpoint, "tensors"));
 }
 
+static const char *quoted_for_shell(Arena *arena, const char *word)
+{
+    if (*word &&
+        !word[strspn(word, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%")])
+        return word;
+    Buffer text = {0};
+    for (const char *next = word; *next; next++)
+        buffer_printf(arena, &text, *next == '\'' ? "'\\''" : "%c", *next);
+    return arena_printf(arena, "'%s'", text.count ? text.items : "");
+}
+
+/* With the options that were needed to read the source. */
+static void print_views(const Call *call, const Object *views)
+{
+    Arena *arena = call->arena;
+    if (views->items.count)
+        puts("views");
+    FOR_EACH(view, views->items) {
+        Buffer options = {0};
+        buffer_printf(arena, &options, "%s", field(arena, *view, "options"));
+        FOR_EACH(list, call->lists)
+            buffer_printf(arena, &options, ",%s", *list);
+        const char *command =
+            arena_printf(arena, "ckptfs %s mnt -o %s", quoted_for_shell(arena, call->operands.items[0]),
+                         quoted_for_shell(arena, options.items));
+        printf("  %s  # %s\n", text_of(arena, object_string(arena, command), ""),
+               field(arena, *view, "purpose"));
+    }
+}
+
 static void print_source(Arena *arena, const Object *report)
 {
     print_row("source", field(arena, report, "source"));
@@ -101,6 +131,8 @@ static void print_source(Arena *arena, const Object *report)
         print_checkpoint(arena, *checkpoint);
     FOR_EACH(notice, object_get(report, "notices")->items)
         print_row("notice", text_of(arena, *notice, ""));
+    FOR_EACH(doubt, object_get(report, "doubts")->items)
+        print_row("doubt", text_of(arena, *doubt, ""));
     if (!object_is_none(object_get(report, "refusal")))
         print_row("refusal", field(arena, report, "refusal"));
 }
@@ -125,7 +157,8 @@ static void print_tree(Arena *arena, const Object *entry, int depth)
 
 typedef struct {
     const Call *call;
-    const Engine *engine; /* NULL for one file */
+    const Engine *engine;
+    bool is_file;
 } Inspection;
 
 static void inspect(void *argument)
@@ -133,14 +166,20 @@ static void inspect(void *argument)
     const Inspection *inspection = argument;
     const Call *call = inspection->call;
     Arena *arena = call->arena;
-    Object *report = inspection->engine ? describe_source(arena, inspection->engine, &call->options.view)
-                                        : describe_file(arena, call->operands.items[0]);
-    if (call->flag['j'])
+    const View *view = &call->options.view;
+    Object *report = inspection->is_file ? describe_file(arena, call->operands.items[0])
+                                         : describe_source(arena, inspection->engine, view);
+    if (inspection->is_file)
+        object_set(arena, report, "views", describe_views(arena, inspection->engine, view));
+    if (call->flag['j']) {
         fputs(json_write(arena, report), stdout);
-    else if (inspection->engine)
-        print_source(arena, report);
-    else
+        return;
+    }
+    if (inspection->is_file)
         print_tree(arena, object_get(report, "tree"), 0);
+    else
+        print_source(arena, report);
+    print_views(call, object_get(report, "views"));
 }
 
 static int run_inspect(Call *call)
@@ -148,9 +187,13 @@ static int run_inspect(Call *call)
     const char *path = call->operands.items[0];
     SCOPED(setup) Setup setup = {0};
     Error error;
-    if (!survey_is_file(path) && !setup_open(&setup, path, &call->options, &error))
+    Inspection inspection = {call, .is_file = survey_is_file(path)};
+    /* A file that is no source still has a tree to show. */
+    if (setup_open(&setup, path, &call->options, &error))
+        inspection.engine = setup.engine;
+    else if (!inspection.is_file)
         return command_refuse(&error);
-    return attempt(inspect, &(Inspection){call, setup.engine}, &error) ? 0 : command_refuse(&error);
+    return attempt(inspect, &inspection, &error) ? 0 : command_refuse(&error);
 }
 
 const Command inspect_command = {

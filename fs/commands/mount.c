@@ -19,11 +19,20 @@ static const char help[] =
     "  stages=0:3:6                  the first layer of each stage, then the count\n"
     "  dtype=fp32|fp16|bf16          cast the model's floating tensors\n"
     "  quant=int8|row8|row4          int8 takes bits=8, groups=64, extra_grouping=on|off\n"
+    "  quant=fp8|fp8_block|w8a16|w4a16   a Hugging Face folder for vLLM, SGLang or transformers\n"
+    "  quant=q8_0|q4_0|q4_k_m|q6_k   one GGUF file for llama.cpp; as=gguf alone gives floats\n"
     "  optimizer=keep|drop\n"
+    "  weights=model|master          the job's weights, or the optimizer's in fp32\n"
+    "  lora=merge                    add a PEFT adapter into its base\n"
     "  as=FAMILY dialect=NAME        another family's layout\n"
+    "  format=torch|torch_dist       Megatron's per-rank files, or its distributed checkpoint\n"
     "The source, where its files do not say:\n"
     "  family=NAME rules=FILE qkv=blocks|interleaved heads=N kv_heads=N vocab=N vocab_multiple=N\n"
     "  unknown=refuse|replicate replicas=check|first|mean\n"
+    "  config=PATH                   the model's config.json, or its folder\n"
+    "  base=PATH                     the model that an adapter belongs to\n"
+    "  ignore=NAME:NAME              settings that do not affect the model's output\n"
+    "  strict=on|off                 refuse where ckptfs would only warn\n"
     "The mount:\n"
     "  save=DIR                      make it writable; what is written goes to DIR\n"
     "  cache_dir=DIR cache_max=SIZE cache=auto|all|off\n"
@@ -41,6 +50,8 @@ static int run_mount(Call *call)
     if (call->options.save && !call->options.has_view)
         return command_wrong_call(call->command, "save= needs one view, since the folder holds one tree; add "
                                                  "mp=N, or name the mount point like a view, as in mp4");
+    if (!call_check_view_name(call, point, &error))
+        return command_refuse(&error);
 
     bool detaches = !call->flag['f'];
     if (detaches && !detach_begin(&error))

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <sys/utsname.h>
 #include <sys/wait.h>
 
 #include "fs/base/pathname.h"
@@ -14,6 +13,7 @@
 #include "fs/mount/session.h"
 #include "fs/run/lease.h"
 #include "fs/run/program.h"
+#include "fs/run/sharing.h"
 
 static const char help[] =
     "Example:\n"
@@ -28,45 +28,22 @@ static const char help[] =
 
 typedef struct {
     Call *call;
-    const char *identity;
+    const char *terms;
     Lease lease;
 } Run;
 
-static const char *or_empty(const char *text)
-{
-    return text ? text : "";
-}
-
-/* All that two calls must have in common to share a mount. A step of Slurm is part of it, because the daemon
- * is killed with the step that started it; the host is, because TMPDIR may be shared. */
-static void identify(void *argument)
+static void find_terms(void *argument)
 {
     Run *run = argument;
-    const Call *call = run->call;
-    const Options *options = &call->options;
-    char source[PATH_MAX];
-    char here[PATH_MAX] = "";
-    struct stat status;
-    if (!realpath(call->operands.items[0], source) || stat(source, &status))
-        refuse_errno("cannot open %s", call->operands.items[0]);
-    /* A descriptor's paths may start at the working folder. */
-    if (!S_ISDIR(status.st_mode) && !getcwd(here, sizeof here))
-        refuse_errno("cannot tell the working folder");
-    struct utsname host = {0};
-    struct stat namespace = {0};
-    uname(&host);
-    stat("/proc/self/ns/mnt", &namespace);
+    run->terms = sharing_terms(run->call);
+}
 
-    const char *parts[] = {CKPTFS_VERSION,          host.nodename, getenv("SLURM_JOB_ID"),
-                           getenv("SLURM_STEP_ID"), source,        here,
-                           options->source.rules,   options->save, options->runtime.cache_dir};
-    Buffer text = {0};
-    buffer_printf(call->arena, &text, "%ju", (uintmax_t) namespace.st_ino);
-    for (size_t i = 0; i < COUNT_OF(parts); i++)
-        buffer_printf(call->arena, &text, "\n%s", or_empty(parts[i]));
-    FOR_EACH(list, call->lists)
-        buffer_printf(call->arena, &text, "\n%s", *list);
-    run->identity = text.items;
+/* Later calls take the mount for what the terms say, so they must have held while it started. */
+static void confirm_terms(void *argument)
+{
+    const Run *run = argument;
+    if (strcmp(run->terms, sharing_terms(run->call)) != 0)
+        refuse("the source or the rules file was replaced while the mount started; try again");
 }
 
 static void fill_in_folder(void *argument)
@@ -99,7 +76,7 @@ static int serve(Run *run)
         session_open(run->call->operands.items[0], run->lease.point, &run->call->options, &error);
     if (!session)
         return command_refuse(&error);
-    bool served = lease_watch(&run->lease, &error);
+    bool served = attempt(confirm_terms, run, &error) && lease_watch(&run->lease, &error);
     if (served) {
         detach_finish();
         served = session_serve(session, &error);
@@ -145,7 +122,7 @@ static int run_run(Call *call)
     Run run = {.call = call};
     Error error;
     bool must_mount;
-    if (!attempt(identify, &run, &error) || !lease_begin(&run.lease, run.identity, &must_mount, &error))
+    if (!attempt(find_terms, &run, &error) || !lease_begin(&run.lease, run.terms, &must_mount, &error))
         return command_refuse(&error);
 
     int status = W_EXITCODE(EXIT_REFUSED, 0);

@@ -14,11 +14,15 @@ static const char help[] =
     "  ckptfs verify checkpoints/\n"
     "  ckptfs verify checkpoints/ checkpoints-mp4-bf16/ -o dtype=bf16\n"
     "\n"
-    "With one source, or one file, it reads every tag: CRCs, replicas, NaN and infinity. With two it\n"
-    "compares the weights of their newest tags by value, whatever their sizes, padding, QKV layout or\n"
-    "family. Each finding is a line, and makes the exit status 1.\n"
+    "With one source, or one file, it reads every tag and every other file of tensors: CRCs, replicas, NaN\n"
+    "and infinity, and optimizer files from another save. With two it checks the CRCs of their newest tags\n"
+    "and compares the weights by value, whatever their sizes, padding, QKV layout or family. Each finding "
+    "is\n"
+    "a line, and makes the exit status 1.\n"
     "\n"
-    "  -o, --options LIST   as for 'ckptfs mount --help'; dtype= rounds both before comparing\n"
+    "  -o, --options LIST   as for 'ckptfs mount --help'; dtype= rounds both before comparing, and\n"
+    "                       optimizer=keep compares the optimizer's state too; with one source,\n"
+    "                       quant= also prints the error of each weight that it quantizes\n"
     "  -b, --second LIST    options such as qkv= or family= for B alone\n";
 
 typedef struct {
@@ -29,11 +33,11 @@ typedef struct {
     Verifier verifier;
 } Verification;
 
-static void print_finding(void *progress, const char *finding)
+static void print_line(void *progress, const char *line)
 {
     char shown[2 * sizeof(Error)];
     progress_end(progress);
-    puts(printable(shown, sizeof shown, finding));
+    puts(printable(shown, sizeof shown, line));
     fflush(stdout);
 }
 
@@ -53,8 +57,11 @@ static void verify(void *argument)
     Verification *verification = argument;
     const Engine *a = verification->setups[0].engine;
     const Engine *b = verification->setups[1].engine;
+    const Options *options = &verification->call->options;
+    Likeness likeness = {options->view.dtype,
+                         options_given(options, "optimizer") && !options->view.drop_optimizer};
     if (b)
-        verify_same(&verification->verifier, a, b, verification->call->options.view.dtype);
+        verify_same(&verification->verifier, a, b, likeness);
     else if (a)
         verify_source(&verification->verifier, a);
     else
@@ -101,8 +108,10 @@ static int run_verify(Call *call)
 {
     Verification verification = {.call = call};
     verification.verifier = (Verifier){.arena = arena_new(),
+                                       .sums = sums_new(),
                                        .context = &verification.progress,
-                                       .found = print_finding,
+                                       .found = print_line,
+                                       .measured = print_line,
                                        .expect = expect,
                                        .advance = advance};
     bool compares = call->operands.count == 2;
@@ -113,12 +122,13 @@ static int run_verify(Call *call)
     } else if (!attempt(parse_second, &verification, &error)) {
         status = command_wrong_call(call->command, "%s", error.message);
     } else {
-        bool done = verification.verifier.arena && open_sources(&verification, &error) &&
-                    attempt(verify, &verification, &error);
+        bool done = verification.verifier.arena && verification.verifier.sums &&
+                    open_sources(&verification, &error) && attempt(verify, &verification, &error);
         progress_end(&verification.progress);
         status = done ? conclude(&verification.verifier, compares) : command_refuse(&error);
     }
     arena_free(verification.verifier.arena);
+    sums_free(verification.verifier.sums);
     drop_setup(&verification.setups[1]);
     drop_setup(&verification.setups[0]);
     return status;

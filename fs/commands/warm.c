@@ -47,6 +47,8 @@ typedef struct {
     const char *source;
     const Options *options;
     Ranks ranks;
+    bool is_warm;       /* after the first pass, which has checked the source's records */
+    bool is_remembered; /* whether a later process will recognize the source */
     size_t files;
     uint64_t bytes, cache_bytes;
 } Share;
@@ -63,7 +65,8 @@ static bool sweep_share(Share *share, Walk *walk, Runtime *runtime, const Visito
             share->bytes += (uint64_t)item->stat.st_size;
         }
     }
-    bool done = sweep_files(walk, files, share->files, visitor, runtime, error);
+    bool done = (share->is_warm ? sweep_files_again : sweep_files)(walk, files, share->files, visitor,
+                                                                   runtime, error);
     free(files);
     return done;
 }
@@ -83,6 +86,8 @@ static bool pass(Share *share, const Visitor *visitor, Error *error)
         !sweep_share(share, &walk, setup.runtime, visitor, error))
         return false;
     runtime_flush(setup.runtime);
+    share->is_warm = true;
+    share->is_remembered = setup.source_is_recognized;
     share->cache_bytes = runtime_cache_bytes(setup.runtime);
     return cache_sync(setup.cache, error);
 }
@@ -99,7 +104,7 @@ static int run_warm(Call *call)
     options->runtime.warming = true;
     Share share = {call->operands.items[0], options, .ranks = ranks};
     if (!pass(&share, &(Visitor){.verb = "warmed", .chunk = read_chunk}, &error) ||
-        !pass(&share, &(Visitor){.verb = "checked", .chunk = check_chunk}, &error))
+        (share.is_remembered && !pass(&share, &(Visitor){.verb = "checked", .chunk = check_chunk}, &error)))
         return command_refuse(&error);
     printf("warmed %zu files, %s; the cache holds %s\n", share.files, size_text(share.bytes).text,
            size_text(share.cache_bytes).text);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/file.h>
 
+#include "fs/base/closed.h"
 #include "fs/base/file.h"
 #include "fs/base/pathname.h"
 #include "fs/base/scope.h"
@@ -76,16 +77,36 @@ uint64_t target_bytes_to_write(const Target *target, const Item *item)
     return found.st_size < item->stat.st_size ? (uint64_t)(item->stat.st_size - found.st_size) : 0;
 }
 
+bool target_link(const Target *target, const Item *item)
+{
+    struct stat original;
+    return !fstatat(target->folder, item->original->path, &original, AT_SYMLINK_NOFOLLOW) &&
+           !closed_is_wider(&original, &item->stat, R_OK) &&
+           !linkat(target->folder, item->original->path, target->folder, item->path, 0);
+}
+
+bool target_is_linked(const Target *target, const Item *item)
+{
+    struct stat original;
+    struct stat link;
+    return item->original && !fstatat(target->folder, item->original->path, &original, AT_SYMLINK_NOFOLLOW) &&
+           !fstatat(target->folder, item->path, &link, AT_SYMLINK_NOFOLLOW) &&
+           original.st_ino == link.st_ino && original.st_dev == link.st_dev;
+}
+
 static bool begin_writing(void *context, Visit *visit, Error *error)
 {
     const Target *target = context;
     const Item *item = visit->item;
     Draft draft = draft_of(item);
-    mode_t mode = (item->stat.st_mode & 0777) | S_IRUSR | S_IWUSR;
-    visit->fd = openat(target->folder, draft.path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    visit->fd =
+        openat(target->folder, draft.path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, closed_mode(&item->stat));
     if (visit->fd < 0 && errno != EEXIST)
         return cannot("create", target, item, error);
-    return (visit->fd >= 0 && claim(target, &draft, visit->fd)) || refuse_rival(target, item, error);
+    if (visit->fd < 0 || !claim(target, &draft, visit->fd))
+        return refuse_rival(target, item, error);
+    closed_give_group(visit->fd, &item->stat, target->umask);
+    return true;
 }
 
 static bool write_chunk(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)

@@ -7,6 +7,7 @@ typedef struct {
     const char *path; /* resolved */
     int folder;
     Runtime *runtime;
+    mode_t umask;
 } Target;
 
 /* Both take a Target as their context. */
@@ -16,6 +17,13 @@ extern const Visitor target_writer;
 
 /* Fails unless a file that is there already has the view's bytes. */
 extern const Visitor target_checker;
+
+/* Makes a file a hard link to its original, which is there and has been written or checked. Returns false if
+ * the file system has no links, or the original is open to more users: the file must then be written. */
+bool target_link(const Target *target, const Item *item);
+
+/* Whether the file is there as such a link. */
+bool target_is_linked(const Target *target, const Item *item);
 
 /* Removes what a killed export left of this file. Fails if another export is writing it now. */
 bool target_clear_draft(const Target *target, const Item *item, Error *error);

@@ -38,6 +38,7 @@ static void handle_free(Handle *handle)
         node_close_in_view(handle->node);
     if (handle->fd >= 0)
         node_unpin(handle->node);
+    load_leave(handle->load);
     entry_release(handle->entry);
     free(handle->text);
     drop_fd(&handle->fd);
@@ -63,4 +64,5 @@ void handles_close_all(Handles *handles)
         handle_free(handle);
     }
     LIST_INIT(&handles->open);
+    loads_clear(&handles->loads);
 }

@@ -6,12 +6,14 @@
 #include <sys/queue.h>
 
 #include "fs/base/listing.h"
+#include "fs/mount/loads.h"
 #include "fs/mount/node.h"
 
 /* Owns whichever of its contents is set. */
 typedef struct Handle {
     Node *node;
     Entry *entry;    /* a virtual file's, counted by node_open_in_view() */
+    Load *load;      /* a shard's */
     char *text;      /* a control file's, as it was when opened */
     int fd;          /* a saved file's, which pins its node; else -1 */
     Listing listing; /* a folder's */
@@ -22,6 +24,7 @@ typedef struct Handle {
 typedef struct {
     pthread_mutex_t lock;
     LIST_HEAD(, Handle) open;
+    Loads loads; /* which shards have been open lately */
 } Handles;
 
 /* An empty handle. This and handle_close() are thread-safe. */

@@ -184,12 +184,11 @@ static void go_stale_if_gone(Error *error)
         fail(error, ESTALE);
 }
 
-Entry *lookup_entry(const Mount *mount, Node *node, Error *error)
+static Entry *trace_entry(const Mount *mount, Node *node, char path[PATH_MAX], Origin *origin, Error *error)
 {
-    char path[PATH_MAX];
     Entry *entry = NULL;
     if (node_path(node, "", path, error))
-        entry = engine_lookup(mount->engine, node_view(node), path, error);
+        entry = engine_trace(mount->engine, node_view(node), path, origin, error);
     if (!entry) {
         go_stale_if_gone(error);
         return NULL;
@@ -198,6 +197,24 @@ Entry *lookup_entry(const Mount *mount, Node *node, Error *error)
         return entry;
     entry_release(entry);
     fail(error, ESTALE);
+    return NULL;
+}
+
+Entry *lookup_entry(const Mount *mount, Node *node, Error *error)
+{
+    char path[PATH_MAX];
+    return trace_entry(mount, node, path, NULL, error);
+}
+
+Entry *lookup_entry_to_read(const Mount *mount, Node *node, Load **load, Error *error)
+{
+    char path[PATH_MAX];
+    Origin origin;
+    Entry *entry = trace_entry(mount, node, path, &origin, error);
+    Opening opening = {mount->engine, mount->runtime, node_view(node), path, entry, &origin};
+    if (!entry || loads_admit(&mount->handles->loads, &opening, load, error))
+        return entry;
+    entry_release(entry);
     return NULL;
 }
 

@@ -14,5 +14,8 @@ bool lookup_list(const Mount *mount, const Caller *caller, Node *folder, Listing
 /* The entry behind a virtual file, for the caller to release. ESTALE if its name now means something else. */
 Entry *lookup_entry(const Mount *mount, Node *node, Error *error);
 
+/* The same for an open, which counts towards a load; see loads_admit(). */
+Entry *lookup_entry_to_read(const Mount *mount, Node *node, Load **load, Error *error);
+
 /* A descriptor, perhaps only an O_PATH one, of a saved file. ESTALE if it is gone. */
 int lookup_reach(const Mount *mount, Node *node, Error *error);

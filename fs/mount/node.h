@@ -9,7 +9,7 @@
 #include <limits.h>
 #include <sys/stat.h>
 
-#include "reshard/view/options.h"
+#include "reshard/options/options.h"
 
 enum { MAX_OPEN_VIEWS = 64 };
 

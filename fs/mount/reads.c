@@ -12,20 +12,22 @@
 #include "fs/save/change.h"
 #include "fs/save/copy_up.h"
 
-/* Loaders map safetensors, and each new mapping of a direct file throws away the pages of all the others. */
+/* Loaders map safetensors and GGUF files. A direct file cannot be mapped shared, as llama.cpp does it, and
+ * each new private mapping of one throws away the pages of all the others. */
 static bool is_read_directly(const Mount *mount, Node *node)
 {
     if (mount->options->io != IO_AUTO)
         return mount->options->io == IO_DIRECT;
     char path[PATH_MAX];
-    return !node_path(node, "", path, &(Error){0}) || fnmatch("*.safetensors", path, 0) != 0;
+    return !node_path(node, "", path, &(Error){0}) ||
+           fnmatch("*.@(safetensors|gguf)", path, FNM_EXTMATCH) != 0;
 }
 
 static bool open_virtual(const Mount *mount, Handle *handle, struct fuse_file_info *file, Error *error)
 {
     if (!node_open_in_view(handle->node, error))
         return false;
-    handle->entry = lookup_entry(mount, handle->node, error);
+    handle->entry = lookup_entry_to_read(mount, handle->node, &handle->load, error);
     if (!handle->entry)
         node_close_in_view(handle->node);
     file->direct_io = is_read_directly(mount, handle->node);
@@ -143,6 +145,7 @@ static void on_read(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset
     (void)id;
     const Handle *handle = handle_of(file);
     if (handle->entry) {
+        load_note_read(handle->load);
         read_virtual(request, handle->entry, size, offset);
     } else if (handle->text) {
         read_control(request, handle->text, size, offset);

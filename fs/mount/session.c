@@ -12,14 +12,21 @@
 #include "fs/mount/operations.h"
 #include "fs/mount/point.h"
 #include "fs/mount/tidier.h"
+#include "reshard/base/address_space.h"
 
-enum { FEWEST_THREADS = 16, MOST_THREADS = 64 };
+enum {
+    USUAL_THREADS = 16,
+    MOST_THREADS = 64,
+    THREAD_SPACE =
+        32 << 20, /* a thread's stack, scratch memory and buffers, and as much again for the heap */
+};
 
 struct Session {
     Setup setup;
     Mount mount;
     Handles handles;
     struct fuse_session *fuse;
+    unsigned threads;
     bool handles_signals;
 };
 
@@ -141,6 +148,16 @@ static bool prepare(Session *session, const char *source, const char *point, Err
     return mount->nodes || error_set(error, ENOMEM, "out of memory");
 }
 
+/* More threads than cores, so that readers who wait for storage do not hold up the others. But libfuse ends
+ * the mount if one of them gets no buffer, so they must all fit the address space. */
+static bool count_threads(Session *session, Error *error)
+{
+    unsigned wanted = MIN(MAX(2 * sysconf(_SC_NPROCESSORS_ONLN), USUAL_THREADS), MOST_THREADS);
+    session->threads = (unsigned)MIN(wanted, address_space_left() / THREAD_SPACE);
+    return session->threads > 0 ||
+           error_set(error, ENOMEM, "there is no room for a thread to serve the mount");
+}
+
 Session *session_open(const char *source, const char *point, const Options *options, Error *error)
 {
     Session *session = calloc(1, sizeof *session);
@@ -148,20 +165,18 @@ Session *session_open(const char *source, const char *point, const Options *opti
         error_set(error, ENOMEM, "out of memory");
         return NULL;
     }
-    session->handles = (Handles){.lock = PTHREAD_MUTEX_INITIALIZER};
+    session->handles = (Handles){.lock = PTHREAD_MUTEX_INITIALIZER, .loads.lock = PTHREAD_MUTEX_INITIALIZER};
     session->mount = (Mount){.options = options, .handles = &session->handles};
     char name[PATH_MAX];
-    if (prepare(session, source, point, error) && pathname_resolve(name, source, error) &&
-        attach(session, name, point, error))
+    if (prepare(session, source, point, error) && count_threads(session, error) &&
+        pathname_resolve(name, source, error) && attach(session, name, point, error))
         return session;
     session_close(session);
     return NULL;
 }
 
-/* More threads than cores, so that readers who wait for storage do not hold up the others. */
-static int run_threads(struct fuse_session *fuse)
+static int run_threads(struct fuse_session *fuse, unsigned threads)
 {
-    unsigned threads = MIN(MAX(2 * sysconf(_SC_NPROCESSORS_ONLN), FEWEST_THREADS), MOST_THREADS);
 #if FUSE_USE_VERSION >= 312
     struct fuse_loop_config *config = fuse_loop_cfg_create();
     if (!config)
@@ -179,7 +194,7 @@ bool session_serve(Session *session, Error *error)
 {
     Tidier tidier;
     tidier_start(&tidier, session->setup.engine);
-    int result = run_threads(session->fuse); /* a signal's number, or a negated errno */
+    int result = run_threads(session->fuse, session->threads); /* a signal's number, or a negated errno */
     tidier_stop(&tidier);
     errno = -result;
     return result >= 0 || error_from_errno(error, "lost the connection to the kernel");

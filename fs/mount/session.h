@@ -1,7 +1,7 @@
 /* One mount, from checking its source to unmounting. One at a time in a process. */
 #pragma once
 
-#include "reshard/view/options.h"
+#include "reshard/options/options.h"
 
 typedef struct Session Session;
 

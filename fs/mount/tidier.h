@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-#include "reshard/engine.h"
+#include "reshard/tree/engine.h"
 
 typedef struct {
     Engine *engine;

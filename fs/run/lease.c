@@ -12,6 +12,7 @@
 #include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/base/thread.h"
+#include "fs/run/cores.h"
 #include "reshard/base/map.h"
 
 enum { GATE, USERS, DAEMON };
@@ -104,16 +105,27 @@ static bool is_served(const Lease *lease)
            point.st_dev != parent.st_dev;
 }
 
+/* 0 if it is not known, as from another pid namespace. */
+static pid_t daemon_of(const Lease *lease)
+{
+    struct flock lock = {.l_type = F_RDLCK, .l_start = DAEMON, .l_len = 1};
+    return !fcntl(lease->lock, F_GETLK, &lock) && lock.l_type == F_WRLCK && lock.l_pid > 0 ? lock.l_pid : 0;
+}
+
 bool lease_begin(Lease *lease, const char *identity, bool *must_mount, Error *error)
 {
     lease->lock = -1;
     if (!name_files(lease, identity, error) || !pass_gate(lease, error))
         return false;
     *must_mount = !is_served(lease);
-    if (!*must_mount)
-        lease_admit(lease);
-    return !*must_mount || !mkdir(lease->point, 0700) || errno == EEXIST ||
-           error_from_errno(error, "cannot make %s", lease->point);
+    if (*must_mount)
+        return !mkdir(lease->point, 0700) || errno == EEXIST ||
+               error_from_errno(error, "cannot make %s", lease->point);
+    pid_t daemon = daemon_of(lease);
+    if (daemon)
+        cores_lend(daemon);
+    lease_admit(lease);
+    return true;
 }
 
 void lease_admit(const Lease *lease)
@@ -182,7 +194,9 @@ void lease_stop_watching(void)
 bool lease_watch(Lease *lease, Error *error)
 {
     lease->lock = open(lease->lock_path, O_RDWR | O_CLOEXEC);
-    if (lease->lock < 0 || !lock_byte(lease, DAEMON, F_WRLCK))
+    /* Unlike the other locks this is the process's own, so the kernel tells its pid. */
+    struct flock alive = {.l_type = F_WRLCK, .l_start = DAEMON, .l_len = 1};
+    if (lease->lock < 0 || TEMP_FAILURE_RETRY(fcntl(lease->lock, F_SETLKW, &alive)))
         return error_from_errno(error, "cannot lock %s", lease->lock_path);
     pthread_t thread;
     return thread_start(&thread, watch, lease) ? !pthread_detach(thread)

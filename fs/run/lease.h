@@ -20,7 +20,7 @@ typedef struct {
 } Lease;
 
 /* Takes a lease on the mount that `identity` describes. If nobody has it mounted, returns with `*must_mount`
- * set and the gate held, until lease_admit() or lease_end(). */
+ * set and the gate held, until lease_admit() or lease_end(). Otherwise lends the daemon its cores. */
 bool lease_begin(Lease *lease, const char *identity, bool *must_mount, Error *error);
 void lease_admit(const Lease *lease);
 

@@ -101,10 +101,12 @@ static bool check_empty(const Overlay *overlay, const char *path, Error *error)
 /* Keeps the view's `path` from showing through when DIR's is gone, and likewise the shards that it hid. */
 static bool hide(const Overlay *overlay, const char *path, bool is_saved, Error *error)
 {
-    SCOPED(entry) Entry *entry = engine_lookup(overlay->engine, overlay->view, path, error);
+    Origin origin;
+    SCOPED(entry) Entry *entry = engine_trace(overlay->engine, overlay->view, path, &origin, error);
     if (!entry && (error->code == ENOENT || error->code == ENOTDIR))
         return true;
-    if (entry && entry->tag && is_saved && !hidden_add(overlay->hidden, HIDE_SHARDS, entry->tag, error))
+    if (entry && entry->rank && is_saved &&
+        !hidden_add(overlay->hidden, HIDE_SHARDS, origin.shards_in, error))
         return false;
     return hidden_add(overlay->hidden, HIDE_PATH, path, error);
 }

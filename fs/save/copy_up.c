@@ -118,18 +118,25 @@ static bool list_shards(const Overlay *overlay, const char *tag, const char *fol
             return false;
         if (S_ISDIR(stat.st_mode) && !strcmp(folder, tag) && !list_shards(overlay, tag, path, shards, error))
             return false;
-        if (entry && tags_include(tag, entry) && !listing_add(shards, path, S_IFREG, 0, error))
+        bool is_shard = false;
+        if ((entry && !tags_include(overlay, tag, path, &is_shard, error)) ||
+            (is_shard && !listing_add(shards, path, S_IFREG, 0, error)))
             return false;
     }
     return true;
 }
 
 /* The first shard to appear hides the rest, so none does until all are written. */
-static bool copy_shards(const Overlay *overlay, const Listing *shards, Draft *drafts, Error *error)
+static bool copy_shards(const Overlay *overlay, const Listing *shards, uint64_t version, Draft *drafts,
+                        Error *error)
 {
     for (size_t i = 0; i < shards->count; i++) {
         const char *path = shards->items[i].name;
-        SCOPED(entry) Entry *entry = engine_lookup(overlay->engine, overlay->view, path, error);
+        Origin origin;
+        SCOPED(entry) Entry *entry = engine_trace(overlay->engine, overlay->view, path, &origin, error);
+        /* The tracker has moved, or the tag was rewritten. */
+        if (entry && origin.version != version)
+            return fail(error, ESTALE);
         if (!entry || !copy_parent(overlay, path, error) ||
             !draft_write(&drafts[i], overlay, path, entry, (uint64_t)entry->stat.st_size, error))
             return false;
@@ -140,15 +147,17 @@ static bool copy_shards(const Overlay *overlay, const Listing *shards, Draft *dr
     return true;
 }
 
-static bool copy_tag(const Overlay *overlay, const char *tag, Error *error)
+static bool copy_tag(const Overlay *overlay, const char *shard, Error *error)
 {
+    Origin origin;
+    SCOPED(entry) Entry *entry = engine_trace(overlay->engine, overlay->view, shard, &origin, error);
     SCOPED(listing) Listing shards = {0};
-    if (!list_shards(overlay, tag, tag, &shards, error))
+    if (!entry || !list_shards(overlay, origin.shards_in, origin.shards_in, &shards, error))
         return false;
     Draft *drafts = calloc(shards.count + 1, sizeof *drafts);
     if (!drafts)
         return fail(error, ENOMEM);
-    bool copied = copy_shards(overlay, &shards, drafts, error);
+    bool copied = copy_shards(overlay, &shards, origin.version, drafts, error);
     for (size_t i = 0; i < shards.count; i++)
         drop_draft(&drafts[i]);
     free(drafts);
@@ -167,8 +176,8 @@ static bool copy_path(const Overlay *overlay, const char *path, bool with_bytes,
         return copy_one(overlay, path, entry, 0, error);
     if (!entry_is_current(entry))
         return fail(error, ESTALE);
-    return entry->tag ? copy_tag(overlay, entry->tag, error)
-                      : copy_one(overlay, path, entry, (uint64_t)stat.st_size, error);
+    return entry->rank ? copy_tag(overlay, path, error)
+                       : copy_one(overlay, path, entry, (uint64_t)stat.st_size, error);
 }
 
 bool copy_up(const Overlay *overlay, const char *path, Error *error)

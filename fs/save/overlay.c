@@ -4,15 +4,39 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fs/base/closed.h"
 #include "fs/base/fail.h"
 #include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/save/copy_up.h"
 #include "fs/save/tags.h"
 
+/* The new folder takes the place of the view's root, so it lets in the same users. Where root mounts, it also
+ * has the same owner, who could not save otherwise. */
+static bool make_folder(const Overlay *overlay, const char *path, Error *error)
+{
+    char parent[PATH_MAX];
+    SCOPED(entry) Entry *root = engine_lookup(overlay->engine, overlay->view, "", error);
+    if (!root || !pathname_make_folder(pathname_parent(parent, path), error))
+        return false;
+    struct stat like = root->stat;
+    like.st_mode &= ~(mode_t)S_IWOTH;
+    if (mkdir(path, closed_mode(&like)))
+        return errno == EEXIST || error_from_errno(error, "cannot create %s", path);
+    SCOPED(fd) int made = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (made < 0)
+        return error_from_errno(error, "cannot create %s", path);
+    if (!geteuid() && !fchown(made, like.st_uid, like.st_gid))
+        fchmod(made, (like.st_mode & 0777) | S_IRWXU);
+    else
+        closed_give_group(made, &like, S_IWGRP);
+    return true;
+}
+
 static bool open_folder(Overlay *overlay, const char *path, Error *error)
 {
-    if (!pathname_make_folder(path, error))
+    if (!make_folder(overlay, path, error) ||
+        !engine_check_saved(overlay->engine, overlay->view, path, error))
         return false;
     overlay->folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (overlay->folder < 0 || faccessat(overlay->folder, ".", W_OK | X_OK, AT_EACCESS))
@@ -91,10 +115,11 @@ static Entry *find_in_view(const Overlay *overlay, const char *path, Error *erro
         fail(error, ENOENT);
         return NULL;
     }
-    Entry *entry = engine_lookup(overlay->engine, overlay->view, path, error);
+    Origin origin;
+    Entry *entry = engine_trace(overlay->engine, overlay->view, path, &origin, error);
     if (!entry && error->code == ENOTDIR)
         fail(error, ENOENT);
-    if (!entry || tags_check_shown(overlay, path, entry, error))
+    if (!entry || tags_check_shown(overlay, path, entry, &origin, error))
         return entry;
     entry_release(entry);
     return NULL;

@@ -1,7 +1,8 @@
 /* save=DIR: a real folder laid over a view. This file is what the two show together; change.h alters it.
  *
  * A name in DIR shadows the view's, and folders in both are merged. The shards of a tag come either all from
- * the view or all from DIR: once DIR has a file in the place of one of them, the others are hidden.
+ * the view or all from DIR: once DIR has a file in the place of one of them, or a shard of another name for
+ * the same loader, the view's are hidden.
  *
  * DIR is reached only through its descriptor, a name at a time, and no symbolic link in it is ever followed.
  * Paths are relative to the view's root. Everything is thread-safe.

@@ -1,12 +1,14 @@
 #include "kernels/cpu/cpu.h"
 
+#include "kernels/block.h"
+#include "kernels/cpu/tile.h"
 #include "kernels/cursor.h"
-#include "kernels/element.h"
-#include "kernels/tile.h"
+#include "kernels/scaled.h"
 
 enum {
     PARALLEL_BYTES = 2 << 20, /* a smaller job is over too soon to be worth waking a thread */
     PIECE_ELEMENTS = 256 << 10,
+    SEARCH_ELEMENTS = 8 << 10, /* a piece of the K-quants' search, which is always worth all cores */
     SHORT_RUN = 128, /* bytes; shorter runs are gathered first, so that the vector loops get long spans */
     SCRATCH_BYTES = 1024,
     SUM_ELEMENTS = 4096,
@@ -54,6 +56,18 @@ static const uint8_t *reader_next(Reader *reader, size_t *count)
     return span;
 }
 
+/* Raises an absmax to the given magnitude bits. Atomic, since pieces of a job may share a group. */
+static void absmax_raise(void *absmax, uint32_t magnitude)
+{
+    typedef uint32_t __attribute__((may_alias)) FloatBits;
+    FloatBits *bits = (FloatBits *)absmax;
+    uint32_t seen = __atomic_load_n(bits, __ATOMIC_RELAXED);
+    while (seen < magnitude) {
+        if (__atomic_compare_exchange_n(bits, &seen, magnitude, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+            break;
+    }
+}
+
 static void map_span(const Work *work, size_t element, size_t group, const uint8_t *in, size_t count)
 {
     const Job *job = work->job;
@@ -64,12 +78,10 @@ static void map_span(const Work *work, size_t element, size_t group, const uint8
     } else if (formula->operation == OP_ABSMAX) {
         absmax_raise((float *)job->out + group, work->loops->absmax(in, formula->from, count));
     } else if (formula->operation == OP_QUANTIZE) {
-        float factor = quant_factor(formula->quant, ((const float *)job->scales)[group]);
+        float factor = quant_factor(formula->quant, job->scales[group]);
         work->loops->quantize(out, in, formula->quant, factor, count);
     } else {
-        uint16_t scale;
-        memcpy(&scale, (const uint8_t *)job->scales + group * sizeof scale, sizeof scale);
-        work->loops->dequantize(out, formula->to, in, (int)formula->in_bits, fp16_value(scale), count);
+        work->loops->dequantize(out, formula->to, in, formula->code, job->scales[group], count);
     }
 }
 
@@ -111,17 +123,47 @@ static void reduce_block(const Work *work, size_t begin, size_t size)
     work->loops->divide(job_output_at(job, begin), job->formula.to, sums, job->formula.divisor, size);
 }
 
+/* A span that lies across runs, or that the window ends in, is gathered and filled up with zeros. */
+static void encode_range(const Work *work, size_t begin, size_t end)
+{
+    const Formula *formula = &work->job->formula;
+    size_t size = kernel_float_size(formula->from);
+    Cursor cursor = cursor_at(work->job->inputs, begin * size);
+    for (size_t count; begin < end; begin += count) {
+        uint8_t *out = job_output_at(work->job, begin);
+        count = size_min(end - begin, cursor_run(&cursor) / size) / SPAN * SPAN;
+        if (count) {
+            work->loops->encode(out, formula->block, cursor_data(&cursor), formula->from, count / SPAN);
+            cursor_skip(&cursor, count * size);
+            continue;
+        }
+        uint8_t weights[SPAN * sizeof(float)] = {0};
+        uint8_t blocks[MOST_SPAN_BYTES];
+        count = size_min(end - begin, SPAN);
+        cursor_copy(&cursor, weights, count * size);
+        work->loops->encode(blocks, formula->block, weights, formula->from, 1);
+        memcpy(out, blocks, output_bytes(formula, count));
+    }
+}
+
+static size_t piece_elements(const Job *job)
+{
+    return job->formula.operation == OP_SEARCH ? SEARCH_ELEMENTS : PIECE_ELEMENTS;
+}
+
 static void run_elements(void *context, size_t piece)
 {
     const Work *work = context;
-    size_t begin = piece * PIECE_ELEMENTS;
-    size_t end = size_min(begin + PIECE_ELEMENTS, job_elements(work->job));
+    size_t begin = piece * piece_elements(work->job);
+    size_t end = size_min(begin + piece_elements(work->job), job_elements(work->job));
     if (work->job->formula.operation == OP_GATHER) {
         Cursor cursor = cursor_at(work->job->inputs, begin);
         cursor_copy(&cursor, job_output_at(work->job, begin), end - begin);
     } else if (work->job->formula.operation == OP_REDUCE) {
         for (; begin < end; begin += SUM_ELEMENTS)
             reduce_block(work, begin, size_min(SUM_ELEMENTS, end - begin));
+    } else if (makes_blocks(&work->job->formula)) {
+        encode_range(work, begin, end);
     } else {
         map_range(work, begin, end);
     }
@@ -169,17 +211,39 @@ static void run_tiles(void *context, size_t piece)
     }
 }
 
+/* A piece is PRODUCT_ROWS rows. */
+static void run_product(void *context, size_t piece)
+{
+    const Work *work = context;
+    const Job *job = work->job;
+    size_t top = piece * PRODUCT_ROWS;
+    _Alignas(64) float block[PRODUCT_ROWS * PRODUCT_COLUMNS];
+    for (size_t column = 0; column < job->product.columns; column += PRODUCT_COLUMNS) {
+        KernelProduct product = product_block(job->product, top, column, PRODUCT_ROWS, PRODUCT_COLUMNS);
+        work->loops->multiply(block, &product);
+        for (size_t i = 0; i < product.rows; i++) {
+            float *sums = block + i * PRODUCT_COLUMNS;
+            work->loops->add(sums, job_input_cell(job, top + i, column), job->formula.from, product.columns);
+            work->loops->cast(job_output_cell(job, top + i, column), job->formula.to, (const uint8_t *)sums,
+                              KERNEL_FP32, product.columns);
+        }
+    }
+}
+
 void cpu_run(const Loops *loops, const Job *job)
 {
     Work work = {.loops = loops, .job = job};
     KernelTask *task = run_elements;
-    size_t pieces = divide_up(job_elements(job), PIECE_ELEMENTS);
+    size_t pieces = divide_up(job_elements(job), piece_elements(job));
     if (job->formula.operation == OP_TRANSPOSE) {
         work.tiling = tiling_plan(job, TILE_BYTES);
         task = run_tiles;
         pieces = divide_up(work.tiling.count, PIECE_TILES);
+    } else if (job->formula.operation == OP_ADD_PRODUCT) {
+        task = run_product;
+        pieces = divide_up(job->product.rows, PRODUCT_ROWS);
     }
-    if (job_input_bytes(job) >= PARALLEL_BYTES) {
+    if (job_input_bytes(job) >= PARALLEL_BYTES || job->formula.operation == OP_SEARCH) {
         kernel_parallel_for(pieces, task, &work);
         return;
     }

@@ -14,7 +14,8 @@ static bool has_f16c(void)
 const Loops *loops_best(void)
 {
 #if defined(__x86_64__)
-    return __builtin_cpu_supports("avx2") && has_f16c() ? &avx2_loops : &scalar_loops;
+    bool has_all = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+    return has_all ? &avx2_loops : &scalar_loops;
 #elif defined(__aarch64__)
     return &neon_loops;
 #else

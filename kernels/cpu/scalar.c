@@ -1,52 +1,31 @@
 /* The reference back end, which also takes the ragged ends of the vector loops. */
 #include "kernels/cpu/loops.h"
-#include "kernels/element.h"
-
-static inline float load(const uint8_t *in, size_t index, KernelFloat type)
-{
-    if (type == KERNEL_FP32) {
-        float value;
-        memcpy(&value, in + index * sizeof value, sizeof value);
-        return value;
-    }
-    uint16_t bits;
-    memcpy(&bits, in + index * sizeof bits, sizeof bits);
-    return element_value(bits, type);
-}
-
-static inline void store(uint8_t *out, size_t index, float value, KernelFloat type)
-{
-    uint32_t wide = element_bits(value, type);
-    uint16_t narrow = (uint16_t)wide;
-    if (type == KERNEL_FP32)
-        memcpy(out + index * sizeof wide, &wide, sizeof wide);
-    else
-        memcpy(out + index * sizeof narrow, &narrow, sizeof narrow);
-}
+#include "kernels/one_lane.h"
+#include "kernels/scaled.h"
 
 static void cast(uint8_t *out, KernelFloat to, const uint8_t *in, KernelFloat from, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        store(out, i, load(in, i, from), to);
+        element_store(out, i, element_load(in, i, from), to);
 }
 
 static void add(float *sums, const uint8_t *in, KernelFloat from, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        sums[i] += load(in, i, from);
+        sums[i] += element_load(in, i, from);
 }
 
 static void divide(uint8_t *out, KernelFloat to, const float *sums, float divisor, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        store(out, i, sums[i] / divisor, to);
+        element_store(out, i, sums[i] / divisor, to);
 }
 
 static uint32_t absmax(const uint8_t *in, KernelFloat from, size_t count)
 {
     uint32_t largest = 0;
     for (size_t i = 0; i < count; i++) {
-        uint32_t magnitude = element_magnitude(load(in, i, from));
+        uint32_t magnitude = element_magnitude(element_load(in, i, from));
         largest = magnitude > largest ? magnitude : largest;
     }
     return largest;
@@ -54,24 +33,35 @@ static uint32_t absmax(const uint8_t *in, KernelFloat from, size_t count)
 
 static void quantize(uint8_t *out, const uint8_t *in, KernelQuant quant, float factor, size_t count)
 {
+    KernelCode code = quant_code(quant);
+    memset(out, 0, count * code_bits(code) / 8);
     for (size_t i = 0; i < count; i++) {
-        uint8_t code = (uint8_t)quant_code(quant, factor, load(in, i, quant.type));
-        if (!quant_is_packed(quant))
-            out[i] = code;
-        else if (i % 2 == 0)
-            out[i / 2] = (uint8_t)(code << 4);
-        else
-            out[i / 2] |= code & 0xf;
+        size_t position = code_position(code, i);
+        out[position / 8] |=
+            (uint8_t)(quant_field(quant, factor, element_load(in, i, quant.type)) << position % 8);
     }
 }
 
-static void dequantize(uint8_t *out, KernelFloat to, const uint8_t *in, int bits, float scale, size_t count)
+static void dequantize(uint8_t *out, KernelFloat to, const uint8_t *in, KernelCode code, float scale,
+                       size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        uint32_t field = bits == 8 ? in[i] : in[i / 2] >> (i % 2 ? 0 : 4);
-        store(out, i, (float)code_value(field, bits) * scale, to);
+        size_t position = code_position(code, i);
+        element_store(out, i, code_value(in[position / 8] >> position % 8, code) * scale, to);
     }
 }
+
+ELEMENT Floats floats_load(const uint8_t *in, KernelFloat type)
+{
+    return element_load(in, 0, type);
+}
+
+ELEMENT void floats_transpose(Floats *out, const Floats *square)
+{
+    *out = *square;
+}
+
+#include "kernels/cpu/block_loop.h"
 
 static inline void transpose_items(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride,
                                    KernelMatrix matrix, size_t size)
@@ -94,4 +84,13 @@ static void transpose(uint8_t *out, size_t out_stride, const uint8_t *in, size_t
         transpose_items(out, out_stride, in, in_stride, matrix, matrix.item_size);
 }
 
-const Loops scalar_loops = {"scalar", cast, add, divide, absmax, quantize, dequantize, transpose};
+static void multiply(float *out, const KernelProduct *product)
+{
+    for (size_t row = 0; row < product->rows; row++) {
+        for (size_t column = 0; column < product->columns; column++)
+            out[row * PRODUCT_COLUMNS + column] = product_element(product, row, column);
+    }
+}
+
+const Loops scalar_loops = {"scalar", cast,       add,    divide,    absmax,
+                            quantize, dequantize, encode, transpose, multiply};

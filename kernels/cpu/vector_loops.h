@@ -1,6 +1,7 @@
 /* The vector loops, written once. avx2.c and neon.c include this after defining:
  *
  *   LANES, Floats   a register of floats, which takes + * /
+ *   Words, Mask     as many uint32_t, which take C's operators; and what comparing either gives
  *   Bytes           a register of integers; as "codes" it holds the 4 * LANES int8 of four Floats
  *   Line            16 bytes of a matrix's row
  *
@@ -10,23 +11,33 @@
 
 #include "kernels/cpu/loops.h"
 #include "kernels/element.h"
+#include "kernels/job.h"
 
-enum { BLOCK = 4 * LANES, CACHE_LINE = 64, PREFETCH_DISTANCE = 2048 };
-
-/* Calls an inlined function with the type as a constant last argument, so that its loop has no branches. */
-#define FOR_TYPE(type, function, ...)                             \
-    ((type) == KERNEL_FP32   ? function(__VA_ARGS__, KERNEL_FP32) \
-     : (type) == KERNEL_FP16 ? function(__VA_ARGS__, KERNEL_FP16) \
-                             : function(__VA_ARGS__, KERNEL_BF16))
-
-/* Hardware prefetchers stop at the end of each page. A prefetch never faults, wherever it points. */
-INLINE void prefetch(const uint8_t *data, size_t size)
+/* The operations of one_lane.h that need no instruction by name. */
+ELEMENT Words floats_bits(Floats values)
 {
-    for (size_t i = 0; i < size; i += CACHE_LINE)
-        __builtin_prefetch(data + PREFETCH_DISTANCE + i);
+    return (Words)values;
 }
 
-INLINE void cast_between(uint8_t *out, const uint8_t *in, size_t count, KernelFloat from, KernelFloat to)
+ELEMENT Floats floats_of_bits(Words bits)
+{
+    return (Floats)bits;
+}
+
+ELEMENT Words floats_truncate(Floats values)
+{
+    return (Words) __builtin_convertvector(values, Mask);
+}
+
+ELEMENT void words_store(uint32_t *out, Words words)
+{
+    memcpy(out, &words, sizeof words);
+}
+
+#include "kernels/cpu/block_loop.h"
+#include "kernels/cpu/vector_scaled.h"
+
+ELEMENT void cast_between(uint8_t *out, const uint8_t *in, size_t count, KernelFloat from, KernelFloat to)
 {
     size_t in_size = kernel_float_size(from);
     size_t out_size = kernel_float_size(to);
@@ -41,7 +52,7 @@ INLINE void cast_between(uint8_t *out, const uint8_t *in, size_t count, KernelFl
         scalar_loops.cast(out, to, in, from, count);
 }
 
-INLINE void cast_from(uint8_t *out, KernelFloat to, const uint8_t *in, size_t count, KernelFloat from)
+ELEMENT void cast_from(uint8_t *out, KernelFloat to, const uint8_t *in, size_t count, KernelFloat from)
 {
     FOR_TYPE(to, cast_between, out, in, count, from);
 }
@@ -51,7 +62,7 @@ static void cast(uint8_t *out, KernelFloat to, const uint8_t *in, KernelFloat fr
     FOR_TYPE(from, cast_from, out, to, in, count);
 }
 
-INLINE void add_from(float *sums, const uint8_t *in, size_t count, KernelFloat from)
+ELEMENT void add_from(float *sums, const uint8_t *in, size_t count, KernelFloat from)
 {
     for (; count >= LANES; count -= LANES, sums += LANES, in += LANES * kernel_float_size(from)) {
         prefetch(in, 1);
@@ -67,7 +78,7 @@ static void add(float *sums, const uint8_t *in, KernelFloat from, size_t count)
     FOR_TYPE(from, add_from, sums, in, count);
 }
 
-INLINE void divide_to(uint8_t *out, const float *sums, float divisor, size_t count, KernelFloat to)
+ELEMENT void divide_to(uint8_t *out, const float *sums, float divisor, size_t count, KernelFloat to)
 {
     for (; count >= LANES; count -= LANES, sums += LANES, out += LANES * kernel_float_size(to))
         floats_store(out, floats_load((const uint8_t *)sums, KERNEL_FP32) / divisor, to);
@@ -81,7 +92,7 @@ static void divide(uint8_t *out, KernelFloat to, const float *sums, float diviso
 }
 
 /* Without their signs, floats of one type order as integers, so nothing is converted until the end. */
-INLINE uint32_t absmax_of(const uint8_t *in, size_t count, KernelFloat from)
+ELEMENT uint32_t absmax_of(const uint8_t *in, size_t count, KernelFloat from)
 {
     size_t size = kernel_float_size(from);
     Bytes largest = bytes_zero();
@@ -101,68 +112,9 @@ static uint32_t absmax(const uint8_t *in, KernelFloat from, size_t count)
     return FOR_TYPE(from, absmax_of, in, count);
 }
 
-INLINE Floats scale_weights(const uint8_t *in, float factor, KernelScheme scheme, KernelFloat from)
-{
-    Floats weights = floats_load(in, from);
-    if (scheme == KERNEL_GROUPWISE)
-        return weights * factor;
-    weights /= factor;
-    return from == KERNEL_FP16 ? floats_through_fp16(weights) : weights;
-}
-
-INLINE void quantize_from(uint8_t *out, const uint8_t *in, int bits, float factor, size_t count,
-                          KernelScheme scheme, KernelFloat from)
-{
-    KernelQuant quant = {scheme, bits, from};
-    for (; count >= BLOCK; count -= BLOCK) {
-        prefetch(in, BLOCK * kernel_float_size(from));
-        prefetch(out, 1);
-        Floats scaled[4];
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; i++, in += LANES * kernel_float_size(from))
-            scaled[i] = scale_weights(in, factor, scheme, from);
-        Bytes codes = codes_clamp(codes_round(scaled), 1 << (bits - 1));
-        if (quant_is_packed(quant))
-            codes_store_nibbles(out, codes);
-        else
-            memcpy(out, &codes, sizeof codes);
-        out += quant_is_packed(quant) ? BLOCK / 2 : BLOCK;
-    }
-    if (count)
-        scalar_loops.quantize(out, in, quant, factor, count);
-}
-
-static void quantize(uint8_t *out, const uint8_t *in, KernelQuant quant, float factor, size_t count)
-{
-    if (quant.scheme == KERNEL_GROUPWISE)
-        FOR_TYPE(quant.type, quantize_from, out, in, quant.bits, factor, count, KERNEL_GROUPWISE);
-    else
-        FOR_TYPE(quant.type, quantize_from, out, in, quant.bits, factor, count, KERNEL_ROWWISE);
-}
-
-INLINE void dequantize_to(uint8_t *out, const uint8_t *in, int bits, float scale, size_t count,
-                          KernelFloat to)
-{
-    for (; count >= BLOCK; count -= BLOCK, in += BLOCK * bits / 8) {
-        prefetch(in, 1);
-        prefetch(out, BLOCK * kernel_float_size(to));
-        Bytes codes = bits == 8 ? bytes_load(in) : codes_load_nibbles(in);
-#pragma GCC unroll 4
-        for (size_t i = 0; i < 4; i++, out += LANES * kernel_float_size(to))
-            floats_store(out, floats_load_codes((const uint8_t *)&codes + i * LANES) * scale, to);
-    }
-    if (count)
-        scalar_loops.dequantize(out, to, in, bits, scale, count);
-}
-
-static void dequantize(uint8_t *out, KernelFloat to, const uint8_t *in, int bits, float scale, size_t count)
-{
-    FOR_TYPE(to, dequantize_to, out, in, bits, scale, count);
-}
-
 /* A square of n lines is transposed by log2(n) rounds of interleaving its upper half with its lower half. */
-INLINE void transpose_square(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride,
-                             size_t size)
+ELEMENT void transpose_square(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride,
+                              size_t size)
 {
     size_t side = sizeof(Line) / size;
     Line lines[2][sizeof(Line)];
@@ -181,8 +133,8 @@ INLINE void transpose_square(uint8_t *out, size_t out_stride, const uint8_t *in,
         memcpy(out + i * out_stride, &lines[now][i], sizeof(Line));
 }
 
-INLINE void transpose_squares(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride,
-                              KernelMatrix matrix, size_t size)
+ELEMENT void transpose_squares(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride,
+                               KernelMatrix matrix, size_t size)
 {
     size_t side = sizeof(Line) / size;
     size_t rows = matrix.rows / side * side;
@@ -211,4 +163,48 @@ static void transpose(uint8_t *out, size_t out_stride, const uint8_t *in, size_t
         transpose_squares(out, out_stride, in, in_stride, matrix, 4);
     else
         scalar_loops.transpose(out, out_stride, in, in_stride, matrix);
+}
+
+/* Two registers of columns in each of `rows` rows. With four rows, eight sums are under way at once, which
+ * hides the latency of a multiply-add. */
+ELEMENT void multiply_strip(float *out, KernelProduct strip, size_t rows)
+{
+    Floats sums[PRODUCT_ROWS][2] = {0};
+    const uint8_t *right = strip.right;
+    for (size_t k = 0; k < strip.rank; k++, right += strip.right_stride) {
+        Floats front = floats_load(right, KERNEL_FP32);
+        Floats back = floats_load(right + sizeof(Floats), KERNEL_FP32);
+#pragma GCC unroll 4
+        for (size_t row = 0; row < rows; row++) {
+            float factor = strip.left[row * strip.rank + k];
+            sums[row][0] = floats_multiply_add(front, factor, sums[row][0]);
+            sums[row][1] = floats_multiply_add(back, factor, sums[row][1]);
+        }
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < 2 * rows; i++) {
+        Floats scaled = sums[i / 2][i % 2] * strip.scale;
+        memcpy(out + i / 2 * PRODUCT_COLUMNS + i % 2 * LANES, &scaled, sizeof scaled);
+    }
+}
+
+ELEMENT void multiply_rows(float *out, KernelProduct product, size_t rows)
+{
+    size_t width = (size_t)2 * LANES;
+    size_t column = 0;
+    for (; column + width <= product.columns; column += width)
+        multiply_strip(out + column, product_block(product, 0, column, rows, width), rows);
+    KernelProduct end = product_block(product, 0, column, rows, width);
+    if (end.columns)
+        scalar_loops.multiply(out + column, &end);
+}
+
+static void multiply(float *out, const KernelProduct *product)
+{
+    if (product->rows == PRODUCT_ROWS) {
+        multiply_rows(out, *product, PRODUCT_ROWS);
+        return;
+    }
+    for (size_t row = 0; row < product->rows; row++)
+        multiply_rows(out + row * PRODUCT_COLUMNS, product_block(*product, row, 0, 1, PRODUCT_COLUMNS), 1);
 }

@@ -1,33 +1,33 @@
-/* Cuts a job into chunks that fit the staging buffers, and moves each in and out of them. Makes no CUDA call.
- */
+/* Cuts a job into chunks that fit the staging buffers, and moves each in and out of them. Staging has to copy
+ * the input anyway, so it also merges the parts. Makes no CUDA call. */
 #pragma once
 
 #include "kernels/cuda/grid.h"
-#include "kernels/tile.h"
 
 enum {
-    CHUNK_DATA = 512 << 10, /* the most tensor bytes, in or out; a read of 1 MiB overlaps copy and compute */
-    CHUNK_GROUPS = 8 << 10,
-    CHUNK_PARTS = 64,
-    /* Staged input is the data, with each part aligned; the table of parts; and the groups' scales. */
-    CHUNK_IN_BYTES = CHUNK_DATA + (CHUNK_PARTS + 1) * 2 * GRID_VECTOR + CHUNK_GROUPS * 4,
-    CHUNK_OUT_BYTES = CHUNK_DATA,
+    CHUNK_DATA = 4 << 20,    /* the most tensor bytes, in or out */
+    CHUNK_LEAST = 512 << 10, /* a larger job is at least two chunks, so that copying and computing overlap */
+    CHUNK_GROUPS = 64 << 10,
+    CHUNK_SPARE = GRID_TILE * 4, /* the last tile is read and written whole */
+    CHUNK_IN_BYTES = CHUNK_DATA + CHUNK_GROUPS * 4 + CHUNK_SPARE,
+    CHUNK_OUT_BYTES = CHUNK_DATA + CHUNK_SPARE,
 };
 
 typedef struct {
     const Job *job;
     size_t count;
-    size_t elements; /* in each chunk but the last */
-    Tiling tiling;   /* instead, for a transpose */
+    size_t elements;      /* in each chunk but the last */
+    size_t rows, columns; /* instead, for a product */
 } Chunking;
 
 typedef struct {
     Grid grid; /* without its device addresses */
     size_t in_bytes;
     size_t out_bytes;
-    size_t first_element;
-    size_t first_group;
-    Tile tile;
+
+    /* Where the results go: `rows` runs, which lie `pitch` bytes apart as they come back. */
+    uint8_t *out;
+    size_t rows, run, pitch;
 } Chunk;
 
 Chunking chunking_plan(const Job *job);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 enum {
-    LANES = 8,
+    LANES = 4,
     LANE_SLOTS = 2,
     SLOT_BYTES = CHUNK_OUT_BYTES + CHUNK_IN_BYTES,
     MEMORY_BYTES = LANES * LANE_SLOTS * SLOT_BYTES, /* on the GPU, and as much again pinned */
@@ -158,8 +158,6 @@ static cudaError_t slot_start(Slot *slot, const Chunking *chunking, size_t index
 
     cudaStream_t stream = slot->stream;
     cudaError_t status = cudaMemcpyAsync(device_in, host_in, chunk->in_bytes, cudaMemcpyHostToDevice, stream);
-    if (!status && chunk->grid.formula.operation == OP_ABSMAX)
-        status = cudaMemsetAsync(slot->device, 0, chunk->out_bytes, stream);
     if (!status)
         status = grid_launch(chunk->grid, stream);
     if (!status)

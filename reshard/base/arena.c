@@ -139,6 +139,21 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
     return memory;
 }
 
+void arena_release(Arena *arena, void *memory, size_t size)
+{
+    /* Such an allocation has a block to itself, and is worth the search. */
+    enum { LARGE = 128 << 10 };
+    for (Block **link = &arena->blocks; size >= LARGE && *link; link = &(*link)->older) {
+        Block *block = *link;
+        if ((void *)block->bytes == memory) {
+            *link = block->older;
+            arena->size -= size;
+            free(block);
+            return;
+        }
+    }
+}
+
 void *arena_copy(Arena *arena, const void *bytes, size_t size)
 {
     char *copy = arena_alloc(arena, size + 1, 1);

@@ -27,6 +27,9 @@ void *arena_alloc(Arena *arena, size_t count, size_t size) __attribute__((return
 #define NEW(arena, type) ((type *)arena_alloc((arena), 1, sizeof(type)))
 #define NEW_ARRAY(arena, type, count) ((type *)arena_alloc((arena), (count), sizeof(type)))
 
+/* Frees a large allocation of this arena early. Does nothing for any other. */
+void arena_release(Arena *arena, void *memory, size_t size);
+
 /* A copy of `size` bytes, followed by a NUL. */
 void *arena_copy(Arena *arena, const void *bytes, size_t size);
 char *arena_strdup(Arena *arena, const char *text);

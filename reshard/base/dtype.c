@@ -30,7 +30,7 @@ const DType dtypes[] = {
     {"float8_e4m3fnuz", NULL, "F8_E4M3FNUZ", 1, true},
     {"float8_e5m2fnuz", NULL, "F8_E5M2FNUZ", 1, true},
     {"float8_e8m0fnu", NULL, "F8_E8M0", 1, true},
-    {"float4_e2m1fn_x2", NULL, NULL, 1, true},
+    {"float4_e2m1fn_x2", NULL, "F4", 1, true},
     {"bits8", NULL, NULL, 1, false},
     {"bits16", NULL, NULL, 2, false},
     {"bits1x8", NULL, NULL, 1, false},
@@ -64,6 +64,11 @@ const DType *dtype_of_storage(const char *storage)
 const DType *dtype_of_safetensors(const char *code)
 {
     return find(BY_SAFETENSORS, code);
+}
+
+int dtype_packing(const DType *dtype)
+{
+    return strcmp(dtype->name, "float4_e2m1fn_x2") ? 1 : 2;
 }
 
 int64_t shape_elements(const Shape *shape)

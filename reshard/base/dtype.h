@@ -24,11 +24,18 @@ extern const size_t dtype_count;
 #define FLOAT64 (&dtypes[3])
 #define INT8 (&dtypes[4])
 #define UINT8 (&dtypes[5])
+#define INT32 (&dtypes[7])
+#define INT64 (&dtypes[8])
+#define FLOAT8 (&dtypes[21]) /* E4M3 */
 
 /* Each returns NULL for a name it does not know. */
 const DType *dtype_named(const char *name);
 const DType *dtype_of_storage(const char *storage);
 const DType *dtype_of_safetensors(const char *code);
+
+/* How many floating-point values one element holds, side by side along the last axis: 1, or 2 of four bits.
+ * A Shape counts elements, as torch does. */
+int dtype_packing(const DType *dtype);
 
 /* Whether the kernels compute in this type. */
 static inline bool dtype_is_computable(const DType *dtype)

@@ -97,3 +97,11 @@ void refuse_out_of_memory(void)
 {
     refuse_code(ENOMEM, "out of memory");
 }
+
+bool attempt_nested(void (*work)(void *), void *argument, Error *error)
+{
+    bool done = attempt(work, argument, error);
+    if (!done && error->code == ENOMEM)
+        refuse_with(error);
+    return done;
+}

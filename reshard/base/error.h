@@ -1,6 +1,6 @@
 /* Errors, and the two ways they travel.
  *
- * Planning (parsing, lifting, cutting, laying out files) owns nothing outside its arena, so it reports a
+ * Planning (parsing, joining, cutting, laying out files) owns nothing outside its arena, so it reports a
  * problem with refuse(), which unwinds to the nearest attempt(). Any function that takes an Arena may refuse.
  *
  * Reading and serving hold locks and descriptors, so they return false and fill in an Error. A function that
@@ -26,6 +26,9 @@ bool error_from_errno(Error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Runs `work`. If it refuses, returns false with the reason in `error`. Attempts nest, per thread.
  * Unwinding skips scope-exit cleanup and unlocks nothing: hand resources to arena_defer(). */
 bool attempt(void (*work)(void *), void *argument, Error *error);
+
+/* The same within another attempt, to which it passes on a lack of memory: that says nothing of the input. */
+bool attempt_nested(void (*work)(void *), void *argument, Error *error);
 
 /* Ends the current attempt: with EIO, with errno and its description, with `code`, or with a ready error. */
 _Noreturn void refuse(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -1,5 +1,6 @@
 #include "reshard/base/log.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -8,6 +9,7 @@
 #include <string.h>
 #include <syslog.h>
 
+#include "reshard/base/address_space.h"
 #include "reshard/base/map.h"
 
 enum { LINE = sizeof(((Error *)0)->message), ERRORS_KEPT = 32, NOTICES_KEPT = 256 };
@@ -91,6 +93,8 @@ void log_error(const Error *error)
 {
     char line[LINE];
     printable(line, sizeof line, error->message);
+    if (error->code == ENOMEM)
+        address_space_explain(line, sizeof line);
 
     pthread_mutex_lock(&lock);
     bool repeat = error_count && !strcmp(errors[(error_count - 1) % ERRORS_KEPT], line);

@@ -2,11 +2,15 @@
 
 #include <unistd.h>
 
+/* A key of up to eight bytes, such as an address, lies in its slot. */
 typedef struct MapSlot {
-    const void *key;
-    size_t size;
-    uint64_t hash;
+    union {
+        const void *copy;
+        char bytes[sizeof(void *)];
+    } key;
     void *value;
+    uint32_t hash; /* never 0, but in an empty slot */
+    uint32_t size;
 } Slot;
 
 /* FNV-1a, with a final mix because its low bits are weak. */
@@ -32,11 +36,21 @@ __attribute__((constructor)) static void choose_seed(void)
         seed = (uintptr_t)&seed;
 }
 
-static Slot *probe(const Map *map, const void *key, size_t size, uint64_t hash)
+static uint32_t hash_key(const void *key, size_t size)
+{
+    return (uint32_t)hash_from(seed, key, size) | UINT32_C(1) << 31;
+}
+
+static const void *key_of(const Slot *slot)
+{
+    return slot->size <= sizeof slot->key ? slot->key.bytes : slot->key.copy;
+}
+
+static Slot *probe(const Map *map, const void *key, size_t size, uint32_t hash)
 {
     for (size_t i = hash;; i++) {
         Slot *slot = &map->slots[i & (map->capacity - 1)];
-        if (!slot->key || (slot->hash == hash && slot->size == size && !memcmp(slot->key, key, size)))
+        if (!slot->hash || (slot->hash == hash && slot->size == size && !memcmp(key_of(slot), key, size)))
             return slot;
     }
 }
@@ -47,26 +61,36 @@ static void grow(Arena *arena, Map *map)
     larger.slots = NEW_ARRAY(arena, Slot, larger.capacity);
     for (size_t i = 0; i < map->capacity; i++) {
         const Slot *slot = &map->slots[i];
-        if (slot->key)
-            *probe(&larger, slot->key, slot->size, slot->hash) = *slot;
+        if (slot->hash)
+            *probe(&larger, key_of(slot), slot->size, slot->hash) = *slot;
     }
+    arena_release(arena, map->slots, map->capacity * sizeof(Slot));
     *map = larger;
 }
 
 void *map_find(const Map *map, const void *key, size_t size)
 {
-    return map->count ? probe(map, key, size, hash_from(seed, key, size))->value : NULL;
+    return map->count ? probe(map, key, size, hash_key(key, size))->value : NULL;
 }
 
 void **map_place(Arena *arena, Map *map, const void *key, size_t size)
 {
-    if (4 * map->count >= 3 * map->capacity)
+    if (size > UINT32_MAX)
+        refuse_out_of_memory();
+    uint32_t hash = hash_key(key, size);
+    Slot *slot = map->count ? probe(map, key, size, hash) : NULL;
+    if (slot && slot->hash)
+        return &slot->value;
+    if (!slot || 4 * map->count >= 3 * map->capacity) {
         grow(arena, map);
-    uint64_t hash = hash_from(seed, key, size);
-    Slot *slot = probe(map, key, size, hash);
-    if (!slot->key) {
-        *slot = (Slot){arena_copy(arena, key, size), size, hash, NULL};
-        map->count++;
+        slot = probe(map, key, size, hash);
     }
+    if (size > sizeof slot->key)
+        slot->key.copy = arena_copy(arena, key, size);
+    else if (size)
+        memcpy(slot->key.bytes, key, size);
+    slot->hash = hash;
+    slot->size = (uint32_t)size;
+    map->count++;
     return &slot->value;
 }

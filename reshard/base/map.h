@@ -1,5 +1,6 @@
 /* A hash table in an arena, from byte strings to pointers. A zeroed Map is empty. Keys are copied.
- * Look-ups may run in many threads once no one adds to it. It has no order, so no output depends on one.
+ * Look-ups may run in many threads once no one adds to it. It has no order,  so no output depends on one.
+ * Adding to a map may free its old table, so a copy of the struct is valid only until then.
  */
 #pragma once
 

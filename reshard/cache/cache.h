@@ -1,5 +1,6 @@
 /* A folder of results that any number of processes share, and that may be damaged or removed at any moment.
- * It knows keys and bytes, not what they mean. Everything here is thread-safe. docs/cache.md has the format.
+ * It knows keys and bytes, not what they mean. Everything here is thread-safe. docs/performance.md has the
+ * format.
  */
 #pragma once
 

@@ -13,7 +13,7 @@ enum { CACHE_NAME_SIZE = 2 * sizeof(Key) + 1 };
 
 struct Cache {
     char path[PATH_MAX]; /* this user's and this format's own subfolder */
-    uint64_t limit;
+    uint64_t limit;      /* 0 for a share of the disk */
     atomic_bool counted; /* whether this process has checked the ledger against the files */
 };
 
@@ -23,6 +23,8 @@ int folder_open(const Cache *cache, bool create);
 
 /* Opens a regular file in it; never follows a link or blocks. */
 int folder_open_file(int folder, const char *name, int flags);
+
+uint64_t folder_limit(const Cache *cache, int folder);
 
 /* Makes room for `size` more bytes and books them. Returns a descriptor that keeps all other writers out
  * until it is closed, by when the bytes must show in a file's size; or -1, with EFBIG if they exceed the

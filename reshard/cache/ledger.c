@@ -136,7 +136,7 @@ static bool write_ledger(int fd, uint64_t bytes)
     return write_exactly(fd, &(Ledger){bytes, ~bytes}, sizeof(Ledger), 0);
 }
 
-static uint64_t limit_of(const Cache *cache, int folder)
+uint64_t folder_limit(const Cache *cache, int folder)
 {
     struct statvfs disk;
     if (cache->limit || fstatvfs(folder, &disk) != 0)
@@ -146,7 +146,7 @@ static uint64_t limit_of(const Cache *cache, int folder)
 
 static bool book(Cache *cache, int folder, int fd, uint64_t size)
 {
-    uint64_t limit = limit_of(cache, folder);
+    uint64_t limit = folder_limit(cache, folder);
     if (size > limit) {
         errno = EFBIG;
         return false;
@@ -184,7 +184,7 @@ bool cache_usage(Cache *cache, CacheUsage *usage, Error *error)
     Listing listing = {0};
     bool ok =
         list_files(folder, &listing) || error_from_errno(error, "cannot list the cache in %s", cache->path);
-    *usage = (CacheUsage){listing.bytes, listing.count, limit_of(cache, folder)};
+    *usage = (CacheUsage){listing.bytes, listing.count, folder_limit(cache, folder)};
     free(listing.files);
     return ok;
 }

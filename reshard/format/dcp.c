@@ -1,9 +1,11 @@
 #include "reshard/format/dcp.h"
 
+#include <inttypes.h>
+
 #include "reshard/format/diagnose.h"
 #include "reshard/format/limits.h"
-#include "reshard/format/opcode.h"
-#include "reshard/format/pickle.h"
+#include "reshard/format/pickle/opcode.h"
+#include "reshard/format/pickle/pickle.h"
 #include "reshard/format/tensor.h"
 
 enum { MAX_PATH_STEPS = 32 };
@@ -124,6 +126,11 @@ Shape dcp_chunk_shape(const DcpEntry *entry, const DcpChunk *chunk)
     Shape shape = {.axes = entry->shape.axes};
     memcpy(shape.size, chunk->size, (size_t)shape.axes * sizeof(int64_t));
     return shape;
+}
+
+const char *dcp_chunk_name(Arena *arena, const char *file, const char *entry, uint64_t offset)
+{
+    return arena_printf(arena, "%s (%s, at byte %" PRIu64 ")", file, entry, offset);
 }
 
 static void read_chunk(Parser *parser, DcpEntry *entry, const Object *described)

@@ -31,5 +31,11 @@ typedef VECTOR(DcpEntry) DcpEntries;
 
 Shape dcp_chunk_shape(const DcpEntry *entry, const DcpChunk *chunk);
 
+/* What messages call the archive at this offset of a file. */
+const char *dcp_chunk_name(Arena *arena, const char *file, const char *entry, uint64_t offset);
+
 /* Parses `.metadata`. The result takes far less memory than the pickle, which is freed. */
 DcpEntries dcp_read_metadata(Arena *arena, const Recipe *file, const char *name);
+
+/* The same file for these entries. Their paths are not written. */
+const Recipe *dcp_write_metadata(Arena *arena, const DcpEntries *entries);

@@ -59,7 +59,10 @@ Format format_of(const Recipe *file)
         return FORMAT_ZIP;
     const char *json = head.bytes + 8;
     bool plausible = little_endian(head.bytes, 8) <= UINT32_MAX && json[strspn(json, " \t\r\n")] == '{';
-    return plausible ? FORMAT_SAFETENSORS : FORMAT_UNKNOWN;
+    if (plausible)
+        return FORMAT_SAFETENSORS;
+    return head.bytes[0] == '\x80' && head.bytes[1] >= 2 && head.bytes[1] <= 5 ? FORMAT_PICKLE
+                                                                               : FORMAT_UNKNOWN;
 }
 
 static const char PACKED[] = "it is compressed or packed; unpack it first";
@@ -110,8 +113,6 @@ static const char *explain(const Head *head)
     for (size_t i = 0; i < COUNT_OF(SIGNATURES); i++)
         if (!strncasecmp(text, SIGNATURES[i].start, strlen(SIGNATURES[i].start)))
             return SIGNATURES[i].explanation;
-    if (head->bytes[0] == '\x80' && head->bytes[1] >= 2 && head->bytes[1] <= 5)
-        return "it is a plain pickle; load it in Python and save it with torch.save";
     return "its first bytes match no known format; check that it is the right file, or copy it again";
 }
 
@@ -125,6 +126,8 @@ void refuse_foreign(const Recipe *file, const char *name, const char *expected)
     const char *explanation = explain(&head);
     if (format == FORMAT_SAFETENSORS)
         explanation = "it is in the safetensors format; rename it to end in .safetensors";
+    else if (format == FORMAT_PICKLE)
+        explanation = "it is a plain pickle; load it in Python and save it with torch.save";
     else if (format != FORMAT_UNKNOWN)
         explanation = "it was written by torch.save; rename it to end in .pt or .bin";
     refuse("%s is not a %s file: %s", name, expected, explanation);

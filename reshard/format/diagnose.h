@@ -10,7 +10,7 @@ _Noreturn void refuse_cut_off(const char *name, const char *format, ...) PRINTF_
 /* Refuses with "NAME holds more than LIMIT THINGS". */
 _Noreturn void refuse_over_limit(const char *name, uint64_t limit, const char *things);
 
-typedef enum { FORMAT_UNKNOWN, FORMAT_ZIP, FORMAT_LEGACY, FORMAT_SAFETENSORS } Format;
+typedef enum { FORMAT_UNKNOWN, FORMAT_ZIP, FORMAT_LEGACY, FORMAT_SAFETENSORS, FORMAT_PICKLE } Format;
 
 /* Goes by the first bytes alone. */
 Format format_of(const Recipe *file);

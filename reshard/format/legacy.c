@@ -4,7 +4,7 @@
 
 #include "reshard/format/bytes.h"
 #include "reshard/format/diagnose.h"
-#include "reshard/format/pickle.h"
+#include "reshard/format/pickle/pickle.h"
 #include "reshard/format/storage_id.h"
 
 enum { LEGACY_VERSION = 1001, COUNT_SIZE = 8 };

@@ -37,4 +37,8 @@ enum {
     MAX_JSON_BYTES = 100000000,
     MAX_JSON_NESTING = 200,
     MAX_JSON_DIGITS = 400,
+
+    /* libyaml's time is quadratic in the depth. Both count an alias as the value that it repeats. */
+    MAX_YAML_NESTING = 64,
+    MAX_YAML_EXPANSION = 32 << 20,
 };

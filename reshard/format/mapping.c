@@ -43,8 +43,8 @@ static Member *find_member(const Object *mapping, Key key)
     if (!mapping || !object_is_container(mapping))
         return NULL;
     if (mapping->index.count) {
-        const size_t *position = map_find(&mapping->index, key_bytes(&key), key.size);
-        return position ? &mapping->members.items[*position] : NULL;
+        size_t number = (size_t)map_find(&mapping->index, key_bytes(&key), key.size);
+        return number ? &mapping->members.items[number - 1] : NULL;
     }
     for (size_t i = 0; i < mapping->members.count; i++) {
         Member *member = &mapping->members.items[i];
@@ -59,9 +59,7 @@ static void index_member(Arena *arena, Object *mapping, size_t position)
 {
     Key key = key_of(mapping->members.items[position].key);
     void **place = map_place(arena, &mapping->index, key_bytes(&key), key.size);
-    if (!*place)
-        *place = NEW(arena, size_t);
-    *(size_t *)*place = position;
+    *place = (void *)(position + 1); /* NOLINT(performance-no-int-to-ptr): a number, and NULL for none */
 }
 
 static void remove_member(Arena *arena, Object *mapping, Member *member)
@@ -118,6 +116,11 @@ Object *object_get(const Object *object, const char *key)
 Object *object_find(const Object *mapping, const Object *key)
 {
     return key ? value_of(find_member(mapping, key_of(key))) : NULL;
+}
+
+bool object_is_found_by_value(const Object *key)
+{
+    return key_of(key).tagged[0] != TAG_ADDRESS;
 }
 
 Object *object_at(const Object *object, int64_t key)

@@ -154,6 +154,7 @@ Object *object_at(const Object *object, int64_t key);
 
 /* A mapping's member with this key. Strings, whole numbers and None match by value, other keys by address. */
 Object *object_find(const Object *mapping, const Object *key);
+bool object_is_found_by_value(const Object *key);
 
 /* Follows "args.hidden_size" or "param_groups.0.lr" down. */
 Object *object_path(const Object *object, const char *path);

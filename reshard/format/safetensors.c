@@ -1,6 +1,8 @@
 /*  0  the header's length N, in 8 bytes
  *  8  N bytes of JSON: {"name": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}, ...}
  *     the tensors, with no gap or overlap; offsets count from here
+ *
+ * A shape counts values, so F4's last axis is twice as long as that of torch's tensor of pairs.
  */
 #include "reshard/format/safetensors.h"
 
@@ -9,9 +11,9 @@
 
 #include "reshard/format/bytes.h"
 #include "reshard/format/diagnose.h"
-#include "reshard/format/json.h"
 #include "reshard/format/limits.h"
 #include "reshard/format/tensor.h"
+#include "reshard/format/text/json.h"
 #include "reshard/format/utf8.h"
 
 enum { LENGTH_SIZE = 8, WIDEST_ITEM = 8 };
@@ -26,6 +28,14 @@ typedef struct {
     int64_t end;
     size_t position; /* in the header */
 } Entry;
+
+static bool pack_last_axis(Shape *shape, int packing)
+{
+    if (!shape->axes || shape->size[shape->axes - 1] % packing)
+        return packing == 1;
+    shape->size[shape->axes - 1] /= packing;
+    return true;
+}
 
 static Entry read_entry(const Member *member, size_t position, const char *name)
 {
@@ -44,6 +54,9 @@ static Entry read_entry(const Member *member, size_t position, const char *name)
         refuse(
             "%s holds %s as %s, a type that is unknown or fills no whole bytes; convert it and save it again",
             name, entry.name, code);
+    if (!pack_last_axis(&entry.shape, dtype_packing(entry.dtype)))
+        refuse("%s holds %s as %s, in rows that fill no whole bytes; convert it and save it again", name,
+               entry.name, code);
     if (entry.end - entry.begin != shape_elements(&entry.shape) * entry.dtype->size)
         refuse_damaged(name, "the bytes of tensor %s do not match its shape", entry.name);
     return entry;
@@ -76,6 +89,39 @@ static const Object *read_header(Arena *arena, const Recipe *file, const char *n
     return json_read(arena, text, size, arena_printf(arena, "the header of %s", name), NULL);
 }
 
+void safetensors_check_length(Arena *arena, const Recipe *file, const char *name)
+{
+    uint64_t start;
+    const Object *header = read_header(arena, file, name, &start);
+    FOR_EACH(member, header->members) {
+        int64_t end;
+        if (object_integer(object_at(object_get(member->value, "data_offsets"), 1), &end) &&
+            end > (int64_t)(recipe_size(file) - start))
+            refuse_cut_off(name, "it ends within tensor %s", member->key->bytes);
+    }
+}
+
+static Object *read_metadata(Arena *arena, const Object *header)
+{
+    const Object *notes = object_get(header, METADATA);
+    Object *metadata = object_container(arena, OBJECT_DICT);
+    if (object_is_mapping(notes))
+        FOR_EACH(note, notes->members)
+            if (object_text(note->value))
+                object_set(arena, metadata, note->key->bytes, object_string(arena, note->value->bytes));
+    return metadata;
+}
+
+void safetensors_expect(const Recipe *file)
+{
+    if (format_of(file) != FORMAT_SAFETENSORS)
+        return;
+    uint8_t length[LENGTH_SIZE];
+    recipe_fetch(file, 0, sizeof length, length);
+    if (little_endian(length, sizeof length) <= MAX_JSON_BYTES)
+        recipe_expect(file, LENGTH_SIZE, little_endian(length, sizeof length));
+}
+
 Object *safetensors_read(Arena *arena, const Recipe *file, const char *name)
 {
     Arena *scratch = arena_child(arena);
@@ -89,6 +135,7 @@ Object *safetensors_read(Arena *arena, const Recipe *file, const char *name)
     qsort(entries, count, sizeof *entries, by_place);
 
     Object *tensors = object_container(arena, OBJECT_DICT);
+    tensors->state = read_metadata(arena, header);
     uint64_t offset = start;
     for (const Entry *entry = entries; entry < entries + count; entry++) {
         uint64_t size = (uint64_t)(entry->end - entry->begin);
@@ -104,6 +151,17 @@ Object *safetensors_read(Arena *arena, const Recipe *file, const char *name)
         refuse_damaged(name, "%" PRIu64 " bytes follow its last tensor", recipe_size(file) - offset);
     arena_clear(scratch);
     return tensors;
+}
+
+void safetensors_inherit(Arena *arena, Object *tensors, const Object *source)
+{
+    if (!source || source->kind != OBJECT_DICT || !source->state)
+        return;
+    if (!tensors->state)
+        tensors->state = object_container(arena, OBJECT_DICT);
+    FOR_EACH(note, source->state->members)
+        if (!object_find(tensors->state, note->key))
+            object_put(arena, tensors->state, note->key, note->value);
 }
 
 static bool is_valid_name(const Object *key)
@@ -136,7 +194,7 @@ static const Tensor *storable_tensor(const Member *member)
     const Tensor *tensor = object_as_tensor(member->value);
     if (!tensor || tensor->flags || !fills_storage(tensor))
         refuse("safetensors cannot hold %s, which is not a plain contiguous tensor", member->key->bytes);
-    if (!tensor->dtype->safetensors)
+    if (!tensor->dtype->safetensors || (!tensor->shape.axes && dtype_packing(tensor->dtype) > 1))
         refuse("safetensors cannot hold %s, which is of type %s", member->key->bytes, tensor->dtype->name);
     return tensor;
 }
@@ -151,9 +209,12 @@ static Object *list_of(Arena *arena, const int64_t *numbers, int64_t count)
 
 static Object *describe(Arena *arena, const Tensor *tensor, const int64_t offsets[2])
 {
+    Shape shape = tensor->shape;
+    if (shape.axes)
+        shape.size[shape.axes - 1] *= dtype_packing(tensor->dtype);
     Object *entry = object_container(arena, OBJECT_DICT);
     object_set(arena, entry, "dtype", object_string(arena, tensor->dtype->safetensors));
-    object_set(arena, entry, "shape", list_of(arena, tensor->shape.size, tensor->shape.axes));
+    object_set(arena, entry, "shape", list_of(arena, shape.size, shape.axes));
     object_set(arena, entry, "data_offsets", list_of(arena, offsets, 2));
     return entry;
 }
@@ -168,23 +229,33 @@ static const Recipe *header_recipe(Arena *arena, Arena *scratch, const Object *h
     return recipe_literal(arena, bytes.items, bytes.count);
 }
 
-const Recipe *safetensors_write(Arena *arena, const Object *tensors)
+/* The alignment that a tensor leaves intact. */
+static uint64_t alignment_of(const Tensor *tensor, TensorOrder order)
+{
+    uint64_t size =
+        (order == WIDER_TYPES_FIRST ? tensor->dtype->size : recipe_size(tensor->storage->data)) | WIDEST_ITEM;
+    return size & -size;
+}
+
+const Recipe *safetensors_write(Arena *arena, const Object *tensors, TensorOrder order)
 {
     Arena *scratch = arena_child(arena);
     Object *header = object_container(scratch, OBJECT_DICT);
     Object *metadata = object_container(scratch, OBJECT_DICT);
     object_set(scratch, metadata, "format", object_string(scratch, "pt"));
+    if (tensors->state)
+        FOR_EACH(note, tensors->state->members)
+            object_put(scratch, metadata, note->key, note->value);
     object_set(scratch, header, METADATA, metadata);
 
     VECTOR(const Recipe *) parts = {0};
     PUSH(scratch, parts, NULL); /* the header's place */
     int64_t end = 0;
-    /* Wider types go first, which aligns every tensor with no padding. */
-    for (int width = WIDEST_ITEM; width; width /= 2) {
+    for (uint64_t width = WIDEST_ITEM; width; width /= 2) {
         for (size_t i = 0; i < tensors->members.count; i++) {
             const Member *member = &tensors->members.items[i];
             const Tensor *tensor = storable_tensor(member);
-            if (tensor->dtype->size != width)
+            if (alignment_of(tensor, order) != width)
                 continue;
             int64_t begin = end;
             if (__builtin_add_overflow(begin, recipe_size(tensor->storage->data), &end))

@@ -1,12 +1,13 @@
 /* The records of a torch.save archive, all in one folder: data.pkl, byteorder, version and data/<key>. */
 #include "reshard/format/torch.h"
 
+#include <errno.h>
 #include <inttypes.h>
 
 #include "reshard/format/diagnose.h"
 #include "reshard/format/legacy.h"
 #include "reshard/format/limits.h"
-#include "reshard/format/pickle.h"
+#include "reshard/format/pickle/pickle.h"
 #include "reshard/format/storage_id.h"
 #include "reshard/format/zip.h"
 
@@ -18,23 +19,30 @@ typedef struct {
     Map storages; /* by key */
 } Archive;
 
-static const char *find_folder(const Archive *archive)
+/* The folder of the record, if that is a data.pkl; else NULL. */
+static const char *pickle_folder(Arena *arena, const char *record)
 {
-    for (size_t i = 0; i < archive->zip.entries.count; i++) {
-        const char *name = archive->zip.entries.items[i].name;
-        size_t length = strcspn(name, "/");
-        if (length <= MAX_NAME_BYTES && !strcmp(name + length, "/data.pkl"))
-            return arena_copy(archive->scratch, name, length);
-    }
-    refuse(
-        "%s is a zip archive, but not one from torch.save: no folder in it has a data.pkl; if it holds the "
-        "checkpoint's files, unpack it",
-        archive->zip.name);
+    size_t length = strcspn(record, "/");
+    bool is_pickle = length <= MAX_NAME_BYTES && !strcmp(record + length, "/data.pkl");
+    return is_pickle ? arena_copy(arena, record, length) : NULL;
+}
+
+static void open_archive(void *argument)
+{
+    Archive *archive = argument;
+    archive->zip = zip_open(archive->scratch, archive->zip.file, archive->zip.name);
+    for (size_t i = 0; i < archive->zip.entries.count && !archive->folder; i++)
+        archive->folder = pickle_folder(archive->scratch, archive->zip.entries.items[i].name);
 }
 
 static const ZipEntry *find_record(const Archive *archive, const char *prefix, const char *name)
 {
     return zip_find(&archive->zip, arena_printf(archive->scratch, "%s/%s%s", archive->folder, prefix, name));
+}
+
+static bool is_program(const Archive *archive)
+{
+    return find_record(archive, "", "constants.pkl") != NULL;
 }
 
 static const char *load_record(const Archive *archive, const ZipEntry *entry)
@@ -78,12 +86,16 @@ static Object *resolve(void *context, const Object *persistent_id)
     return storage;
 }
 
-static Document archive_read(Arena *arena, const Recipe *file, const char *name)
+static Document archive_read(Arena *arena, Arena *of_objects, const Recipe *file, const char *name)
 {
-    Archive archive = {.arena = arena, .scratch = arena_child(arena)};
-    archive.zip = zip_open(archive.scratch, file, name);
-    archive.folder = find_folder(&archive);
-    if (find_record(&archive, "", "constants.pkl"))
+    Archive archive = {.arena = arena, .scratch = arena_child(arena), .zip = {.file = file, .name = name}};
+    open_archive(&archive);
+    if (!archive.folder)
+        refuse(
+            "%s is a zip archive, but not one from torch.save: no folder in it has a data.pkl; if it holds "
+            "the checkpoint's files, unpack it",
+            name);
+    if (is_program(&archive))
         refuse("%s is a TorchScript program, not a checkpoint; save torch.jit.load(...).state_dict() with "
                "torch.save",
                name);
@@ -93,19 +105,52 @@ static Document archive_read(Arena *arena, const Recipe *file, const char *name)
     if (pickle->size > MAX_PICKLE_BYTES)
         refuse_over_limit(name, MAX_PICKLE_BYTES, "bytes of pickled data beside its tensors");
     Cursor input = cursor_from_memory(load_record(&archive, pickle), pickle->size, name);
-    Document document = pickle_parse(arena, &input, resolve, &archive);
+    Document document = pickle_parse(of_objects, &input, resolve, &archive);
     arena_clear(archive.scratch);
     return document;
 }
 
 Document torch_read(Arena *arena, const Recipe *file, const char *name)
 {
+    return torch_read_storages(arena, arena, file, name);
+}
+
+Document torch_read_storages(Arena *arena, Arena *scratch, const Recipe *file, const char *name)
+{
     Format format = format_of(file);
     if (format == FORMAT_ZIP)
-        return archive_read(arena, file, name);
+        return archive_read(arena, scratch, file, name);
     if (format == FORMAT_LEGACY)
         return legacy_read(arena, file, name);
     refuse_foreign(file, name, "torch.save");
+}
+
+void torch_expect(Arena *arena, const Recipe *file)
+{
+    if (format_of(file) != FORMAT_ZIP)
+        return;
+    Zip zip = zip_open(arena, file, "");
+    FOR_EACH(entry, zip.entries)
+        if (pickle_folder(arena, entry->name))
+            recipe_expect(file, entry->offset, entry->packed_size);
+}
+
+TorchRecords torch_records(Arena *arena, const Recipe *file, const char *name)
+{
+    TorchRecords records = {0};
+    if (format_of(file) != FORMAT_ZIP)
+        return records;
+    Archive archive = {.arena = arena, .scratch = arena_child(arena), .zip = {.file = file, .name = name}};
+    Error error;
+    bool is_open = attempt(open_archive, &archive, &error);
+    /* torch writes data.pkl first, which identifies its archive even if the directory is lost. */
+    if (!is_open &&
+        (error.code == ENOMEM || pickle_folder(archive.scratch, zip_first_name(archive.scratch, file))))
+        refuse_with(&error);
+    if (is_open && archive.folder)
+        records = (TorchRecords){zip_records(arena, &archive.zip), is_program(&archive)};
+    arena_clear(archive.scratch);
+    return records;
 }
 
 static ZipRecord small_record(Arena *arena, const char *name, const char *bytes, size_t size)
@@ -115,12 +160,18 @@ static ZipRecord small_record(Arena *arena, const char *name, const char *bytes,
 
 /* There is no .format_version record: it would let torch compute offsets as if its own writer had been used.
  */
-const Recipe *torch_write(Arena *arena, Document document, bool crc)
+static ZipRecord pickle_record(Arena *arena, const Pickle *pickle)
+{
+    return small_record(arena, "archive/data.pkl", pickle->bytes.items, pickle->bytes.count);
+}
+
+const Recipe *torch_write_twice(Arena *arena, Document document, Object *other, bool crc,
+                                uint64_t *first_size)
 {
     Arena *scratch = arena_child(arena);
     Pickle pickle = pickle_write(scratch, document);
     VECTOR(ZipRecord) records = {0};
-    PUSH(scratch, records, small_record(arena, "archive/data.pkl", pickle.bytes.items, pickle.bytes.count));
+    PUSH(scratch, records, pickle_record(arena, &pickle));
     PUSH(scratch, records, small_record(arena, "archive/byteorder", "little", strlen("little")));
     PUSH(scratch, records, small_record(arena, "archive/version", "3\n", strlen("3\n")));
     for (size_t key = 0; key < pickle.storages.count; key++) {
@@ -128,7 +179,19 @@ const Recipe *torch_write(Arena *arena, Document document, bool crc)
         const Recipe *data = recipe_cached(arena, pickle.storages.items[key]->data);
         PUSH(scratch, records, (ZipRecord){name, data, crc ? ZIP_CRC_LATER : ZIP_CRC_ZERO});
     }
-    const Recipe *archive = zip_write(arena, records.items, records.count);
+    ZipRecord second;
+    if (other) {
+        pickle = pickle_write(scratch, (Document){other, document.protocol});
+        second = pickle_record(arena, &pickle);
+    }
+    const Recipe *archive =
+        zip_write(arena, records.items, records.count, other ? &second : NULL, first_size);
     arena_clear(scratch);
     return archive;
+}
+
+const Recipe *torch_write(Arena *arena, Document document, bool crc)
+{
+    uint64_t size;
+    return torch_write_twice(arena, document, NULL, crc, &size);
 }

@@ -3,6 +3,22 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
+
+#include "reshard/base/error.h"
+
+/* The length of the byte order mark that starts the text, or 0. */
+static inline size_t utf8_mark_length(const char *text, size_t size)
+{
+    return size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
+}
+
+/* Refuses what Windows saves as "Unicode": it starts with another mark, or with ASCII and a zero byte. */
+static inline void utf8_refuse_wide(const char *text, size_t size, const char *name)
+{
+    if (size >= 2 && (!memcmp(text, "\xff\xfe", 2) || !memcmp(text, "\xfe\xff", 2) || !text[0] != !text[1]))
+        refuse("%s is in UTF-16; save it as UTF-8", name);
+}
 
 /* The length of the well-formed character that starts `text`, or 0. A NUL must end `text`. */
 static inline size_t utf8_length(const char *text)

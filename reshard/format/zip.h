@@ -59,6 +59,13 @@ const ZipEntry *zip_find(const Zip *zip, const char *name);
 /* The record's content, as a recipe_record() that outlasts `zip`. Reads its local header. */
 const Recipe *zip_content(Arena *arena, const Zip *zip, const ZipEntry *entry);
 
+/* For an audit: the file, with each stored record as a recipe_record() in its place, and then the content of
+ * the other records. Reads every local header. */
+const Recipe *zip_records(Arena *arena, const Zip *zip);
+
+/* The name in the local header that `file` starts with; "" if it is cut off. */
+const char *zip_first_name(Arena *arena, const Recipe *file);
+
 typedef enum {
     ZIP_CRC_NOW,   /* for small records: in the local header */
     ZIP_CRC_LATER, /* worked out when read: in a descriptor, so that a copy meets it just after the data */
@@ -71,5 +78,11 @@ typedef struct {
     ZipCrc crc;
 } ZipRecord;
 
-/* Stores the records in order, each one's data at a multiple of 64 bytes. */
-const Recipe *zip_write(Arena *arena, const ZipRecord *records, size_t count);
+/* Stores the records in order, each one's data at a multiple of 64 bytes, and gives that archive's size.
+ * Unless `other` is NULL more follows, and all the bytes are a second archive, in which `other` stands for
+ * the first record:
+ *
+ *     record 0, record 1 ..., directory, end  |  other, directory, end
+ */
+const Recipe *zip_write(Arena *arena, const ZipRecord *records, size_t count, const ZipRecord *other,
+                        uint64_t *first_size);

@@ -184,6 +184,37 @@ const Recipe *zip_content(Arena *arena, const Zip *zip, const ZipEntry *entry)
     const char *label = arena_printf(zip->arena, "record %s of %s", entry->name, zip->name);
     const Recipe *bytes = recipe_slice(arena, zip->file, data_offset(zip, entry), entry->packed_size);
     if (deflated)
-        bytes = recipe_inflate(arena, bytes, entry->size, label);
+        bytes = recipe_inflate(arena, bytes, entry->size, entry->crc, label);
     return recipe_record(arena, bytes, entry->crc, label);
+}
+
+const Recipe *zip_records(Arena *arena, const Zip *zip)
+{
+    VECTOR(const Recipe *) parts = {0}, others = {0};
+    uint64_t end = 0;
+    FOR_EACH(entry, zip->entries) {
+        const Recipe *content = zip_content(arena, zip, entry);
+        uint64_t offset = data_offset(zip, entry);
+        if (entry->method != ZIP_STORED || offset < end) {
+            PUSH(zip->arena, others, content);
+            continue;
+        }
+        PUSH(zip->arena, parts, recipe_slice(arena, zip->file, end, offset - end));
+        PUSH(zip->arena, parts, content);
+        end = offset + entry->size;
+    }
+    PUSH(zip->arena, parts, recipe_slice(arena, zip->file, end, recipe_size(zip->file) - end));
+    PUSH(zip->arena, parts, recipe_concat(arena, others.items, others.count));
+    return recipe_concat(arena, parts.items, parts.count);
+}
+
+const char *zip_first_name(Arena *arena, const Recipe *file)
+{
+    uint8_t header[ZIP_LOCAL_SIZE] = {0};
+    if (recipe_size(file) >= sizeof header)
+        recipe_fetch(file, 0, sizeof header, header);
+    uint64_t length = little_endian(header + 26, 2);
+    if (!fits(sizeof header, length, recipe_size(file)))
+        return "";
+    return recipe_load(arena, recipe_slice(arena, file, sizeof header, length));
 }

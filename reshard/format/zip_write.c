@@ -186,27 +186,45 @@ static Placed place(const Stretch *out, const ZipRecord *record)
     return placed;
 }
 
-const Recipe *zip_write(Arena *arena, const ZipRecord *records, size_t count)
+static Placed put_record(Stretch *out, const ZipRecord *record)
 {
-    Arena *scratch = arena_child(arena);
-    Stretch archive = {.arena = arena, .scratch = scratch};
-    Stretch directory = archive;
+    Placed placed = place(out, record);
+    put_local_header(out, &placed);
+    put_recipe(out, record->data);
+    if (placed.entry.flags & ZIP_HAS_DESCRIPTOR)
+        put_descriptor(out, &placed);
+    return placed;
+}
+
+static void put_directory(Stretch *out, const Placed *records, size_t count)
+{
+    Stretch directory = {.arena = out->arena, .scratch = out->scratch};
     Recipes crcs = {0};
     for (size_t i = 0; i < count; i++) {
-        Placed record = place(&archive, &records[i]);
-        put_local_header(&archive, &record);
-        put_recipe(&archive, records[i].data);
-        if (record.entry.flags & ZIP_HAS_DESCRIPTOR)
-            put_descriptor(&archive, &record);
-        put_entry(&directory, &record);
-        if (record.lazy_crc)
-            PUSH(arena, crcs, record.lazy_crc);
+        put_entry(&directory, &records[i]);
+        if (records[i].lazy_crc)
+            PUSH(out->arena, crcs, records[i].lazy_crc);
     }
-    uint64_t offset = archive.size;
+    uint64_t offset = out->size;
     const Recipe *entries = finish(&directory);
-    put_recipe(&archive, crcs.count ? recipe_directory(arena, entries, crcs.items, crcs.count) : entries);
-    put_end(&archive, count, directory.size, offset);
+    put_recipe(out, crcs.count ? recipe_directory(out->arena, entries, crcs.items, crcs.count) : entries);
+    put_end(out, count, directory.size, offset);
+}
+
+const Recipe *zip_write(Arena *arena, const ZipRecord *records, size_t count, const ZipRecord *other,
+                        uint64_t *first_size)
+{
+    Stretch archive = {.arena = arena, .scratch = arena_child(arena)};
+    Placed *placed = NEW_ARRAY(archive.scratch, Placed, count);
+    for (size_t i = 0; i < count; i++)
+        placed[i] = put_record(&archive, &records[i]);
+    put_directory(&archive, placed, count);
+    *first_size = archive.size;
+    if (other) {
+        placed[0] = put_record(&archive, other);
+        put_directory(&archive, placed, count);
+    }
     const Recipe *whole = finish(&archive);
-    arena_clear(scratch);
+    arena_clear(archive.scratch);
     return whole;
 }

@@ -1,15 +1,29 @@
 #include "reshard/layout/layout.h"
 
-#include "reshard/family/pattern.h"
-#include "reshard/layout/distributed.h"
-#include "reshard/layout/megatron.h"
-#include "reshard/layout/pipeline.h"
-#include "reshard/scan/descriptor.h"
+#include "reshard/base/pattern.h"
+#include "reshard/layout/dcp/distributed.h"
+#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/layout/file/file.h"
+#include "reshard/layout/fsdp/fsdp.h"
+#include "reshard/layout/gguf/gguf.h"
+#include "reshard/layout/hf/hf.h"
+#include "reshard/layout/megatron/megatron.h"
+#include "reshard/layout/peft/peft.h"
+#include "reshard/layout/pipeline/pipeline.h"
+#include "reshard/layout/ranks/ranks.h"
+#include "reshard/layout/zero3/zero3.h"
+#include "reshard/model/masters.h"
 
-/* A layout comes before any that would take some of its files for a whole checkpoint. */
-static const Layout *const layouts[] = {
-    &inference_layout, &pipeline_layout,    &zero3_layout, &ranks_layout,
-    &megatron_layout,  &distributed_layout, &hf_layout,
+/* A reader comes before any that would take some of its files for a whole checkpoint. FSDP's rank
+ * files count only in a folder with no other. */
+static const Reader *const readers[] = {
+    &file_reader,     &inference_reader,   &pipeline_reader, &zero3_reader, &ranks_reader,
+    &megatron_reader, &distributed_reader, &peft_reader,     &hf_reader,    &fsdp_reader,
+};
+
+static const Writer *const writers[] = {
+    &inference_writer, &pipeline_writer, &zero3_writer,      &ranks_writer,       &megatron_writer,
+    &fsdp_writer,      &hf_writer,       &torch_dist_writer, &distributed_writer, &gguf_writer,
 };
 
 /* Passed through, such a file would sit among the view's shards at the source's size. */
@@ -23,59 +37,77 @@ static const char *const shard_like[] = {
     "*.distcp",
 };
 
-const Layout *layout_named(const char *name)
+/* The optimizer's state as transformers' Trainer, accelerate and verl save it beside a model. */
+static const char *const optimizer_like[] = {
+    "optimizer.(pt|bin)",
+    "optimizer_{n}(|.bin)",
+    "rank{rank}-of-{ranks}-optimizer.pt",
+    "optim_world_size_{ranks}_rank_{rank}.pt",
+};
+
+static bool is_like(const char *const *patterns, size_t count, const char *name)
 {
-    /* Of those that share a name, the general one comes last. */
-    for (size_t i = COUNT_OF(layouts); i-- > 0;)
-        if (!strcmp(layouts[i]->name, name))
-            return layouts[i];
-    return NULL;
+    return pattern_match_any(&(Strings){(const char **)patterns, count, count}, name, NULL);
+}
+
+const Writer *writer_named(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(writers); i++)
+        if (!strcmp(writers[i]->name, name))
+            return writers[i];
+    refuse("ckptfs cannot write the layout %s", name);
 }
 
 void layouts_find(Folder *folder)
 {
-    for (size_t i = 0; i < COUNT_OF(layouts) && !folder->checkpoints.count; i++)
-        layouts[i]->find(folder);
+    for (size_t i = 0; i < COUNT_OF(readers) && !folder->checkpoints.count; i++)
+        readers[i]->find(folder);
 }
 
 static bool is_stray_shard(const Name *name)
 {
     /* Hidden files are the leftovers of editors, downloads and other systems. */
-    if (name->claimed || name->name[0] == '.')
-        return false;
-    for (size_t i = 0; i < COUNT_OF(shard_like); i++)
-        if (pattern_match(shard_like[i], name->name, NULL))
-            return true;
-    return false;
+    return !name->claimed && name->name[0] != '.' && is_like(shard_like, COUNT_OF(shard_like), name->name);
 }
 
-/* Passed through, it would name files that the view lacks, or only some of its ranks. */
-static void refuse_stray_descriptor(Folder *folder)
+/* The folder is read a second time, so that the view's own scan is like any other without the optimizer. */
+static void take_master_weights(Folder *folder)
 {
-    const Checkpoint *first = folder->checkpoints.count ? folder->checkpoints.items[0] : NULL;
-    if (!first || first->descriptor || first->layout == &ranks_layout) /* which takes any that there is */
-        return;
-    const Descriptor *descriptor = descriptor_find(folder);
-    for (size_t i = 0; descriptor && i < descriptor->shards.count; i++) {
-        const Name *name = folder_name(folder, descriptor->shards.items[i]);
-        if (name && name->claimed)
-            refuse("%s%s lists %s, which is part of a %s checkpoint; DeepSpeed loads none through a "
-                   "descriptor, so move the descriptor away",
-                   folder->label, descriptor->file, name->name, first->family->name);
-    }
+    Folder *trained = folder_list(folder->arena, folder->site, folder->path, folder->relative);
+    trained->with_optimizer = true;
+    trained->needs.any_model = folder->needs.any_model;
+    layouts_find(trained);
+    layouts_read(trained);
+    if (trained->checkpoints.count != folder->checkpoints.count)
+        refuse("%s changed while it was being read; try again", folder->label);
+    folder_adopt(folder, trained, &(Resolved){0});
+    for (size_t i = 0; i < folder->checkpoints.count; i++)
+        model_take_masters(folder->arena, &folder->checkpoints.items[i]->model,
+                           &trained->checkpoints.items[i]->model);
 }
 
 void layouts_read(Folder *folder)
 {
+    FOR_EACH(checkpoint, folder->checkpoints) {
+        (*checkpoint)->reader->read(*checkpoint);
+        checkpoint_doubt(*checkpoint);
+    }
+    if (folder->needs.master_weights && folder->checkpoints.count)
+        take_master_weights(folder);
+    if (folder->needs.merged_lora)
+        peft_merge(folder);
     FOR_EACH(checkpoint, folder->checkpoints)
-        (*checkpoint)->layout->read(*checkpoint);
-    refuse_stray_descriptor(folder);
+        if (folder->needs.tokenizer)
+            gguf_open_tokenizer(*checkpoint);
+    descriptor_check(folder);
+    FOR_EACH(name, folder->names)
+        name->claimed |=
+            !folder->with_optimizer && is_like(optimizer_like, COUNT_OF(optimizer_like), name->name);
     const Family *chosen = folder->site->catalog->chosen;
     FOR_EACH(name, folder->names)
         if (is_stray_shard(name))
             refuse("%s%s looks like a shard, but is no part of a checkpoint %s%s; restore the files that go "
-                   "with it, "
-                   "move it away, or name its pattern under \"shards\" in rules=FILE",
+                   "with it, move it away, or name its pattern under \"shards\" in rules=FILE",
                    folder->label, name->name, chosen ? "of the family " : "that ckptfs knows",
                    chosen ? chosen->name : "");
 }

@@ -1,6 +1,7 @@
 #include "reshard/model/extras.h"
 
-#include "reshard/family/pattern.h"
+#include "reshard/base/pattern.h"
+#include "reshard/model/weights.h"
 
 typedef struct {
     const char *path;
@@ -99,13 +100,12 @@ static Object **counterparts(Arena *arena, const Search *searches, const Found *
 
 static const Param *followed_param(const Model *model, const Object *object)
 {
-    if (object->kind != OBJECT_TENSOR)
-        return NULL;
-    ViewKey key = view_key(object->tensor);
-    return map_find(&model->by_view, &key, sizeof key);
+    Param *param = object->kind == OBJECT_TENSOR ? model_entry_of(model, object->tensor) : NULL;
+    /* A scale that was paired with its weight is no longer in the model. */
+    return param && map_get(&model->by_name, param->name) ? param : NULL;
 }
 
-void extras_lift(Arena *arena, ShardSet *set, const Model *model, const Family *family, Replicas replicas)
+void extras_join(Arena *arena, ShardSet *set, const Model *model, const Family *family, Replicas replicas)
 {
     Arena *scratch = arena_child(arena);
     Search *searches = NEW_ARRAY(scratch, Search, (size_t)set->ranks);
@@ -121,8 +121,7 @@ void extras_lift(Arena *arena, ShardSet *set, const Model *model, const Family *
     Map taken = {0};
     FOR_EACH(found, searches[0].found) {
         Object *storage = storage_of(found->object);
-        bool as_storage =
-            *(size_t *)map_get_at(&users, storage) > 1 && !map_get_at(&model->storages, storage);
+        bool as_storage = *(size_t *)map_get_at(&users, storage) > 1 && !model_uses_storage(model, storage);
         if (as_storage && map_get_at(&taken, storage))
             continue;
         map_set_at(scratch, &taken, storage, storage);

@@ -1,5 +1,5 @@
 /* Making one optimizer of those of all stages. A stage may lack the groups that would be empty on it, so
- * groups are told by their options, and their order by what each stage lists after what. */
+ * groups are matched by their options, and their order by what each stage lists after what. */
 #include "reshard/optimizer/state.h"
 
 enum { MAX_GROUPS_MERGED = 256 };
@@ -19,12 +19,16 @@ static bool has_options_of(const Object *options, const Object *other, bool comp
     return true;
 }
 
+bool group_options_equal(const Object *a, const Object *b, bool compares_steps)
+{
+    return has_options_of(a, b, compares_steps) && has_options_of(b, a, compares_steps);
+}
+
 static bool is_like(const SharedGroup *shared, const Group *group)
 {
     const Group *example = shared_example(shared);
     bool compares_steps = example->members.count && group->members.count;
-    return has_options_of(example->options, group->options, compares_steps) &&
-           has_options_of(group->options, example->options, compares_steps);
+    return group_options_equal(example->options, group->options, compares_steps);
 }
 
 /* The place of the first group like this one from `from` on; the count of groups if there is none. */
@@ -66,7 +70,7 @@ static void add_follower(Arena *arena, SharedGroup *group, const SharedGroup *fo
         PUSH(arena, group->followers, follower);
 }
 
-static bool follows_holdings(const Group *group, const Map *by_name)
+static bool follows_model(const Group *group, const Map *by_name)
 {
     for (size_t i = 1; i < group->members.count; i++)
         if (map_get(by_name, group->members.items[i].name) <
@@ -77,13 +81,9 @@ static bool follows_holdings(const Group *group, const Map *by_name)
 
 static const char *find_problem(Arena *arena, const StageState *stage)
 {
-    const Saved *first = stage->optimizer->first->saved;
-    if (!saved_same_form(first, stage->saved))
-        return arena_printf(arena, "the optimizers of %s and %s are not of one kind; restore the right file",
-                            first->file, stage->saved->file);
-    Map by_name = holdings_by_name(arena, &stage->source.holdings);
+    Map by_name = params_by_name(arena, &stage->source.params);
     FOR_EACH(group, stage->groups)
-        if (!follows_holdings(group, &by_name))
+        if (!follows_model(group, &by_name))
             return arena_printf(arena,
                                 "%s: the optimizer does not list its parameters in the model's order, so "
                                 "their order on other stages is unknown",
@@ -98,8 +98,13 @@ void stage_enter(Arena *arena, const StageState *stage)
         optimizer->first = stage;
     if (!optimizer->sparsest || stage->groups.count < optimizer->sparsest->groups.count)
         optimizer->sparsest = stage;
+    const Saved *first = optimizer->first->saved;
+    if (!optimizer->conflict && !saved_same_form(first, stage->saved))
+        optimizer->conflict =
+            arena_printf(arena, "the optimizers of %s and %s are not of one kind; restore the right file",
+                         first->file, stage->saved->file);
     if (!optimizer->problem)
-        optimizer->problem = find_problem(arena, stage);
+        optimizer->problem = optimizer->conflict ? optimizer->conflict : find_problem(arena, stage);
 
     SharedGroup *previous = NULL;
     for (size_t index = 0, next = 0; index < stage->groups.count; index++) {
@@ -137,7 +142,7 @@ static const char *order_problem(Arena *arena, const Optimizer *optimizer, const
             if (last && !follows)
                 return arena_printf(
                     arena,
-                    "no stage tells the order of the optimizer's group %zu of %s and its group "
+                    "no stage records the order of the optimizer's group %zu of %s and its group "
                     "%zu of %s; keep their layers apart with stages=",
                     last->index, last->stage->saved->file, shared->index, shared->stage->saved->file);
             last = shared;
@@ -157,7 +162,7 @@ const char *grouping_problem(Arena *arena, const Optimizer *optimizer, const Gro
     if (optimizer->twins > (is_halved ? 1 : 0) && sparsest->groups.count < optimizer->groups.count)
         return arena_printf(arena,
                             "%s lacks some of the optimizer's groups, and as several have the same options, "
-                            "nothing tells which; keep the source's stages",
+                            "no file records which; keep the source's stages",
                             sparsest->saved->file);
     return order_problem(arena, optimizer, groups);
 }

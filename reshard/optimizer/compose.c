@@ -1,67 +1,49 @@
 /* One rank's optimizer state in a view, cut from the whole tensors and packed as the source's was. */
-#include "reshard/optimizer/flat.h"
 #include "reshard/optimizer/state.h"
-#include "reshard/optimizer/zero.h"
+#include "reshard/tensor/flat.h"
 
 typedef struct {
     Arena *arena;
     const StagePlan *stage;
-    const Saved *like;
-    Grid place;
+    const Saved *origin;
+    Grid place; /* its `dp` counts within the team of the index at hand */
 } Composer;
 
-Shape piece_shape(const Plan *plan, const Param *param, int rank)
+static const Logical *state_piece(const Composer *composer, const Trained *trained, const Object *key)
 {
-    const Cut *cut = &plan->cuts[param->index];
-    if (cut->copies == COPIES_OWN)
-        return param->pieces[source_rank(rank, plan->sizes.mp, param->ranks)]->shape;
-    Shape shape = param->whole->shape;
-    if (cut->axis != NOT_CUT)
-        shape.size[cut->axis] = (cut->resize ? cut->resize : shape.size[cut->axis]) / plan->sizes.mp;
-    return shape;
-}
-
-static const Logical *slot_piece(const Composer *composer, const Trained *trained, const Object *key)
-{
-    const Plan *plan = composer->stage->plan;
-    const Param *param = trained->param;
-    const Slot *slot = trained_slot(trained, key);
-    Cut cut = slot_cut(slot, &plan->cuts[param->index]);
-    int mp = plan->sizes.mp;
-    bool keeps_its_term = cut.copies == COPIES_SUM && param->cut.copies == COPIES_SUM && mp == param->ranks;
-    if (cut.copies == COPIES_OWN || keeps_its_term)
-        return slot->pieces[source_rank(composer->place.mp, mp, param->ranks)];
-    return cut_piece(composer->arena, &cut, slot->whole, composer->place.mp, mp);
+    return plan_state_piece(composer->arena, composer->stage->plan, trained->param,
+                            param_state(trained->param, key), composer->place.mp);
 }
 
 /* ---- What each index stands for ---- */
 
-Bundles stage_bundles(Arena *arena, const StagePlan *stage, int rank)
+IndexPlans stage_indices(Arena *arena, const StagePlan *stage, int rank)
 {
-    const ZeroFormat *format = &stage->like->format;
-    Packing packing = packing_of(stage->like);
-    int dp = stage->plan->sizes.dp;
-    Bundles bundles = {0};
+    const ZeroFormat *format = &stage->origin->format;
+    Packing packing = packing_of(stage->origin);
+    IndexPlans index_plans = {0};
     for (size_t i = 0; i < stage->groups.count; i++) {
         const Group *group = &stage->groups.items[i];
-        const size_t *order = round_robin_order(arena, group->members.count, format->round_robin ? dp : 1);
-        Bundle bundle = {.group = i};
-        int64_t shares = 0;
+        Team team = group_team(group->options, stage->experts, stage->plan->sizes.dp);
+        const size_t *order =
+            round_robin_order(arena, group->members.count, format->round_robin ? team.count : 1);
+        IndexPlan index_plan = {.group = i, .team = team};
+        int64_t partitions = 0;
         for (size_t place = 0; place < group->members.count; place++) {
             const Trained *member = &group->members.items[order[place]];
-            Shape shape = piece_shape(stage->plan, member->param, rank);
-            PUSH(arena, bundle.members, member);
-            bundle.elements += shape_elements(&shape);
-            shares += flat_share(shape_elements(&shape), dp, 1);
+            Shape shape = plan_piece_shape(stage->plan, member->param, rank);
+            PUSH(arena, index_plan.members, member);
+            index_plan.elements += shape_elements(&shape);
+            partitions += flat_partition(shape_elements(&shape), team.count, 1);
             if (packing == PACK_NONE || place + 1 == group->members.count ||
-                (packing == PACK_PIECES && shares >= format->sub_group_size)) {
-                PUSH(arena, bundles, bundle);
-                bundle = (Bundle){.group = i};
-                shares = 0;
+                (packing == PACK_PIECES && partitions >= format->sub_group_size)) {
+                PUSH(arena, index_plans, index_plan);
+                index_plan = (IndexPlan){.group = i, .team = team};
+                partitions = 0;
             }
         }
     }
-    return bundles;
+    return index_plans;
 }
 
 /* ---- One tensor of one index ---- */
@@ -69,63 +51,81 @@ Bundles stage_bundles(Arena *arena, const StagePlan *stage, int rank)
 typedef VECTOR(const Recipe *) Recipes;
 
 /* Selects only from the parameters that the range touches. */
-static Recipes joined_range(const Composer *composer, const Bundle *bundle, const Object *key, int64_t start,
-                            int64_t size)
+static Recipes joined_range(const Composer *composer, const IndexPlan *index_plan, const Object *key,
+                            int64_t start, int64_t size)
 {
     Recipes parts = {0};
-    FOR_EACH(member, bundle->members) {
-        Shape shape = piece_shape(composer->stage->plan, (*member)->param, composer->place.mp);
+    FOR_EACH(member, index_plan->members) {
+        Shape shape = plan_piece_shape(composer->stage->plan, (*member)->param, composer->place.mp);
         int64_t elements = shape_elements(&shape);
         int64_t taken = flat_overlap(elements, start, size);
         if (taken)
             PUSH(composer->arena, parts,
-                 flat_range(composer->arena, slot_piece(composer, *member, key), start, taken));
+                 flat_range(composer->arena, state_piece(composer, *member, key), start, taken));
         start = start > elements ? start - elements : 0;
         size -= taken;
     }
-    uint64_t item = trained_slot(bundle->members.items[0], key)->whole->dtype->size;
+    uint64_t item = param_state(index_plan->members.items[0]->param, key)->value.whole->dtype->size;
     PUSH(composer->arena, parts, recipe_zeros(composer->arena, (uint64_t)size * item));
     return parts;
 }
 
-/* Moments keep their padding but in elastic files; master weights only under the bf16 optimizer. */
-static bool keeps_padding(const Saved *like, const Object *key)
+static Recipes touched_wholes(const Composer *composer, const IndexPlan *index_plan, const Object *key,
+                              int64_t partition)
 {
-    if (key)
-        return !object_is_sequence(like->inner);
-    return !object_get(like->object, "zero_stage") && !object_get(like->object, "loss_scaler");
-}
-
-static Recipes packed_parts(const Composer *composer, const Bundle *bundle, const Object *key)
-{
-    Arena *arena = composer->arena;
-    int dp = composer->stage->plan->sizes.dp;
-    Packing packing = composer->like->wrapper->packing;
-    if (packing == PACK_GROUP)
-        return joined_range(composer, bundle, key, 0, bundle->elements);
-    if (packing == PACK_PARTITION) {
-        int64_t share = flat_share(bundle->elements, dp, composer->stage->like->format.alignment);
-        int64_t start = composer->place.dp * share;
-        return joined_range(
-            composer, bundle, key, start,
-            keeps_padding(composer->like, key) ? share : flat_overlap(bundle->elements, start, share));
-    }
     Recipes parts = {0};
-    FOR_EACH(member, bundle->members)
-        PUSH(arena, parts, flat_piece(arena, slot_piece(composer, *member, key), composer->place.dp, dp));
+    int64_t start = 0;
+    FOR_EACH(member, index_plan->members) {
+        Shape shape = plan_piece_shape(composer->stage->plan, (*member)->param, composer->place.mp);
+        if (flat_touches(partition, composer->place.dp, start, shape_elements(&shape)))
+            PUSH(composer->arena, parts, logical_bytes(composer->arena, state_piece(composer, *member, key)));
+        start += shape_elements(&shape);
+    }
     return parts;
 }
 
-static Object *compose_slot(const Composer *composer, const Bundle *bundle, const Slot *slot)
+/* Moments keep their padding but in elastic files; master weights only under the bf16 optimizer. */
+static bool keeps_padding(const Saved *origin, const Object *key)
+{
+    if (key)
+        return !object_is_sequence(origin->inner);
+    return !object_get(origin->object, "zero_stage") && !object_get(origin->object, "loss_scaler");
+}
+
+static Recipes packed_parts(const Composer *composer, const IndexPlan *index_plan, const Object *key)
 {
     Arena *arena = composer->arena;
-    if (composer->like->wrapper->packing != PACK_NONE) {
-        Recipes parts = packed_parts(composer, bundle, slot->key);
-        return flat_object(arena, recipe_concat(arena, parts.items, parts.count), slot->whole->dtype);
+    int dp = index_plan->team.count;
+    Packing packing = composer->origin->wrapper->packing;
+    if (packing == PACK_GROUP)
+        return joined_range(composer, index_plan, key, 0, index_plan->elements);
+    if (packing == PACK_PARTITION) {
+        int64_t partition =
+            flat_partition(index_plan->elements, dp, composer->stage->origin->format.alignment);
+        if (param_state(index_plan->members.items[0]->param, key)->is_unsplit)
+            return touched_wholes(composer, index_plan, key, partition);
+        int64_t start = composer->place.dp * partition;
+        return joined_range(composer, index_plan, key, start,
+                            keeps_padding(composer->origin, key)
+                                ? partition
+                                : flat_overlap(index_plan->elements, start, partition));
+    }
+    Recipes parts = {0};
+    FOR_EACH(member, index_plan->members)
+        PUSH(arena, parts, flat_piece(arena, state_piece(composer, *member, key), composer->place.dp, dp));
+    return parts;
+}
+
+static Object *compose_state(const Composer *composer, const IndexPlan *index_plan, const State *state)
+{
+    Arena *arena = composer->arena;
+    if (composer->origin->wrapper->packing != PACK_NONE) {
+        Recipes parts = packed_parts(composer, index_plan, state->key);
+        return flat_object(arena, recipe_concat(arena, parts.items, parts.count), state->value.whole->dtype);
     }
     const Tensor *piece =
-        logical_object(arena, slot_piece(composer, bundle->members.items[0], slot->key))->tensor;
-    Object *object = object_clone(arena, slot->stored, NULL);
+        logical_object(arena, state_piece(composer, index_plan->members.items[0], state->key))->tensor;
+    Object *object = object_clone(arena, state->stored, NULL);
     object_refill(object, piece->storage, &piece->shape);
     return object;
 }
@@ -138,27 +138,27 @@ static Object *copy_scalars(Arena *arena, const Trained *trained)
     Object *entry = object_clone(arena, trained->entry, NULL);
     FOR_EACH(member, entry->members) {
         const Tensor *tensor = object_as_tensor(member->value);
-        if (tensor && !trained_slot(trained, member->key))
+        if (tensor && !param_state(trained->param, member->key))
             member->value = logical_object(arena, logical_stored(arena, tensor));
     }
     return entry;
 }
 
-static Unit compose_unit(const Composer *composer, const Bundle *bundle)
+static Index compose_index(const Composer *composer, const IndexPlan *index_plan)
 {
     Arena *arena = composer->arena;
-    const Trained *first = bundle->members.items[0];
-    Unit unit = {.group = bundle->group};
+    const Trained *first = index_plan->members.items[0];
+    Index index = {.group = index_plan->group};
     if (first->entry)
-        unit.entry = copy_scalars(arena, first);
-    FOR_EACH(slot, first->slots) {
-        Object *tensor = compose_slot(composer, bundle, slot);
-        if (slot->key)
-            object_put(arena, unit.entry, slot->key, tensor);
+        index.entry = copy_scalars(arena, first);
+    FOR_EACH(state, param_owner(first->param)->state) {
+        Object *tensor = compose_state(composer, index_plan, state);
+        if (state->key)
+            object_put(arena, index.entry, state->key, tensor);
         else
-            unit.master = tensor;
+            index.master = tensor;
     }
-    return unit;
+    return index;
 }
 
 static Object *compose_options(Arena *arena, const Group *group, Packing packing)
@@ -173,51 +173,32 @@ static Object *compose_options(Arena *arena, const Group *group, Packing packing
     return options;
 }
 
-void stage_compose(Arena *arena, const StagePlan *stage, const Bundles *bundles, Grid place,
-                   const Saved *like, Map *copies)
+void stage_compose(Arena *arena, const StagePlan *stage, const IndexPlans *index_plans, Grid place,
+                   const Saved *origin, Map *copies)
 {
-    Composer composer = {arena, stage, like, place};
+    Composer composer = {arena, stage, origin, place};
     Objects groups = {0};
-    Units units = {0};
+    Indices indices = {0};
     FOR_EACH(group, stage->groups)
-        PUSH(arena, groups, compose_options(arena, group, like->wrapper->packing));
-    FOR_EACH(bundle, *bundles)
-        PUSH(arena, units, compose_unit(&composer, bundle));
-    saved_substitute(arena, like, &groups, &units, copies);
+        PUSH(arena, groups, compose_options(arena, group, origin->wrapper->packing));
+    FOR_EACH(index_plan, *index_plans) {
+        composer.place.dp = team_place(index_plan->team, place.dp);
+        PUSH(arena, indices, compose_index(&composer, index_plan));
+    }
+    saved_substitute(arena, origin, &groups, &indices, copies);
 }
 
 Object *optimizer_object(Arena *arena, const StagePlan *stage, int rank)
 {
-    if (!stage || stage->like->zero)
+    if (!stage || stage->origin->source.partitions)
         return object_none(arena);
-    const StageState *like = stage->like;
-    int from = source_rank(rank, stage->plan->sizes.mp, like->mp);
+    const StageState *origin = stage->origin;
+    int from = source_rank(rank, stage->plan->sizes.mp, origin->mp);
     Map copies = {0};
     if (!stage->is_unchanged) {
-        Bundles bundles = stage_bundles(arena, stage, rank);
-        stage_compose(arena, stage, &bundles, (Grid){.mp = rank}, saved_at(like, 0, from), &copies);
+        IndexPlans index_plans = stage_indices(arena, stage, rank);
+        stage_compose(arena, stage, &index_plans, (Grid){.mp = rank}, saved_at(origin, 0, from), &copies);
     }
-    const Object *object = object_path(like->source.set->shards[from].document.root, like->source.path);
+    const Object *object = object_get(origin->source.set->shards[from].document.root, "optimizer");
     return object ? object_clone(arena, object, &copies) : object_none(arena);
-}
-
-void optimizer_put(Writer *writer, const StagePlan *stage)
-{
-    Arena *arena = writer->arena;
-    Object *root = writer->document.root;
-    if (writer->plan->view.dp && object_get(root, "dp_world_size"))
-        object_set(arena, root, "dp_world_size", object_int(arena, writer->plan->view.dp));
-    if (!stage)
-        return;
-    schedule_regroup(arena, stage, root);
-    if (stage->like->zero) {
-        zero_describe(writer, stage, 0);
-        return;
-    }
-    const char *path = stage->like->source.path;
-    const char *dot = strrchr(path, '.');
-    Object *holder = dot ? object_path(root, arena_copy(arena, path, (size_t)(dot - path))) : root;
-    if (!object_is_mapping(holder))
-        refuse("%s has no dict to hold %s", stage->like->source.set->names[0], path);
-    object_set(arena, holder, dot ? dot + 1 : path, optimizer_object(arena, stage, writer->rank));
 }

@@ -1,82 +1,79 @@
-/* Optimizer state follows its parameter. Reading lifts each stage's state to whole tensors, parameter by
- * parameter; writing deals them out again to whichever stage holds the parameter in a view.
+/* Optimizer state follows its parameter. Reading joins each stage's state, and puts it on the model's params;
+ * writing cuts it again for whichever stage holds the parameter in a view.
  *
- *     read     optimizer_read()   once a source stage, after checkpoint_lift()
- *     place    optimizer_plan()   once a stage of the view; adds its ZeRO files
- *     build    optimizer_put()    once a model file, before writer_finish()
+ *     read     optimizer_read()     once a source stage, after checkpoint_join()
+ *     plan     optimizer_plan()     once a stage of the view
+ *     build    optimizer_object()   once a file
  *
- * Each accepts the NULL that the one before returns where there is no state, or none is wanted.
+ * An expert-parallel rank counts as a stage that holds its own experts and a copy of all else.
+ *
+ * Each accepts the NULL that the one before returns where there is no state, or none is wanted. Which files
+ * hold the state is a layout's business.
  */
 #pragma once
 
-#include "reshard/view/writer.h"
+#include "reshard/model/checkpoint.h"
+#include "reshard/plan/builder.h"
+#include "reshard/tensor/flat.h"
 
 /* A tensor of the model, under the name that one stage's optimizer knows it by (as in `param_shapes`). */
 typedef struct {
     const Param *param;
     const char *name;
-} Holding;
+} NamedParam;
 
 /* In the order of the stage's model.parameters(). Buffers, frozen tensors, tied aliases and entries that are
  * no tensors may be among them. A tensor that several stages hold has the state of the first that was read.
  */
-typedef VECTOR(Holding) Holdings;
+typedef VECTOR(NamedParam) NamedParams;
 
-/* The set's params under their own names. */
-Holdings holdings_of(Arena *arena, const ShardSet *set);
+/* The set's params, under the names that its `param_shapes` spells, or else their own. */
+NamedParams named_params(Arena *arena, const ShardSet *set);
+
+typedef struct StageState StageState;
 
 typedef struct {
-    const ShardSet *set; /* the stage's files that hold the optimizer or, under ZeRO, describe it */
-    const char *path;    /* of the optimizer in them, as for object_path(); under a family's optimizer key */
-    Holdings holdings;
-    int stage; /* its ZeRO files are those of mp_rank stage * mp + rank */
+    const ShardSet *set; /* the stage's files that hold its `optimizer` or, under ZeRO, describe it */
+    NamedParams params;
+    const ShardSet *model_files; /* those with its scheduler and `buffer_names`; if NULL, `set` */
+
+    /* Only under ZeRO. */
+    ShardSet **partitions; /* one set a data-parallel rank */
+    Team experts;          /* the ranks that hold the stage's experts; zeroed if it has none */
+    NamedParams *(*list_params)(Arena *arena, const Model *model, StageState *stage); /* as match_params() */
 } OptimizerSource;
 
 typedef struct {
     int64_t size;
-    bool in_elements; /* flat groups tell only those; else it counts parameters */
+    bool in_elements; /* flat groups record only those; else it counts parameters */
 } OptimizerSize;
 
 /* How much a pickled optimizer trains, for finding out which layers are its stage's. Not for ZeRO. */
 OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file);
 
-/* A stage's `param_shapes` as a list of dicts, for the same purpose; NULL if it has none. */
-const Object *optimizer_param_shapes(Checkpoint *checkpoint, const ShardSet *set, int stage);
-
-typedef struct StageState StageState;
-
-/* Claims the folder's ZeRO files, and sets the checkpoint's `optimizer` and, under ZeRO, its `dp`. Refuses
- * missing or damaged files now; state that cannot be matched or cut only when a view needs that. Optimizers
- * at different paths are separate ones. */
+/* Sets the checkpoint's `optimizer` if the stage has one. State that cannot be matched or cut is refused only
+ * by a view that needs that. */
 const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *source);
 
 /* The options of the group that trains `param` on any stage of this one's optimizer, or NULL. */
 const Object *optimizer_group_of(const StageState *stage, const Param *param);
 
-/* Every term of a sum has the same gradient, so the moments of a summed parameter are equal copies. */
-static inline Cut moment_cut(const Cut *of_param)
-{
-    Cut cut = *of_param;
-    if (cut.copies == COPIES_SUM)
-        cut.copies = COPIES_EQUAL;
-    return cut;
-}
+/* Refuses if the state that this stage's optimizer gave the params cannot be cut, or differs between stages.
+ */
+void optimizer_check_state(Plan *plan, const StageState *stage);
 
 typedef struct {
-    const StageState *like; /* the source stage that gives all but the state: loss scale, wrapper, spelling */
-    Holdings holdings;      /* from any source stages; must last as long as the plan */
-    int stage;
+    const StageState
+        *origin;        /* the source stage that gives all but the state: loss scale, wrapper, spelling */
+    NamedParams params; /* from any source stages; must last as long as the plan */
     bool keeps_empty_groups; /* as torch's optimizers do; DeepSpeed's engine removes them */
+    Team experts;            /* as in OptimizerSource */
 } OptimizerTarget;
 
 typedef struct StagePlan StagePlan;
 
-/* Takes time in proportion to the holdings, plus one plan_add() a ZeRO file. */
+/* Takes time in proportion to the params. */
 const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target);
 
-/* Sets the optimizer at its path in the writer's document, or under ZeRO `param_shapes` and the frozen
- * parameters; `dp_world_size`; and what the scheduler keeps for each group. */
-void optimizer_put(Writer *writer, const StagePlan *stage);
-
-/* One tensor-parallel rank's optimizer, for a caller that places it itself. Not for ZeRO. */
+/* One tensor-parallel rank's optimizer. None under ZeRO, whose state is in other files. */
 Object *optimizer_object(Arena *arena, const StagePlan *stage, int rank);

@@ -1,13 +1,7 @@
 /* Which state a stage of a view gets. */
 #include "reshard/optimizer/state.h"
 
-static void refuse_problem(const char *problem)
-{
-    if (problem)
-        refuse("%s; or leave the optimizer's state out with optimizer=drop", problem);
-}
-
-static bool same_holdings(const Holdings *a, const Holdings *b)
+static bool same_params(const NamedParams *a, const NamedParams *b)
 {
     for (size_t i = 0; a->count == b->count && i < a->count; i++)
         if (param_owner(a->items[i].param) != param_owner(b->items[i].param) ||
@@ -16,51 +10,37 @@ static bool same_holdings(const Holdings *a, const Holdings *b)
     return a->count == b->count;
 }
 
-static bool same_pieces(const Plan *plan, const StageState *like)
+static bool same_pieces(const Plan *plan, const StageState *origin)
 {
-    if (plan->sizes.mp != like->mp || (like->zero && plan->sizes.dp != like->dp))
+    if (plan->sizes.mp != origin->mp || (origin->source.partitions && plan->sizes.dp != origin->dp))
         return false;
-    FOR_EACH(holding, like->source.holdings) {
-        const Param *param = holding->param;
-        Cut cut = plan->cuts[param->index];
-        if (cut.resize && cut.resize == param->whole->shape.size[cut.axis])
+    FOR_EACH(named, origin->source.params) {
+        const Param *param = named->param;
+        Cut cut = *plan->cuts[param->index];
+        if (cut.resize && cut.resize == param->value.whole->shape.size[cut.vocab_axis])
             cut.resize = 0;
-        if (!cut_equal(&cut, &param->cut))
+        if (!cut_equal(&cut, param->cut))
             return false;
     }
     return true;
 }
 
-/* A later stage updates only part of its copy of a tied module, so a view that changes anything takes the
- * first's. */
-static bool has_stale_copy(const Plan *plan, const StageState *like)
+static bool has_copy(const StageState *origin)
 {
-    if (like->optimizer->problem ||
-        (plan->sizes.pp == plan->checkpoint->sizes.pp && !plan->view.stage_bounds && same_pieces(plan, like)))
-        return false;
-    FOR_EACH(group, like->groups)
+    FOR_EACH(group, origin->groups)
         FOR_EACH(member, group->members)
-            if (map_get_at(&like->optimizer->trained, param_owner(member->param)) != member)
+            if (member->is_copy)
                 return true;
     return false;
 }
 
-/* The stage's own groups, since a copy need not be in the group of the first. */
-static Groups with_first_copies(Arena *arena, const StageState *like)
+/* A later stage updates only part of its copy of a tied module, so a view that changes anything takes the
+ * first's. */
+static bool has_stale_copy(const Plan *plan, const StageState *origin)
 {
-    Groups groups = {0};
-    FOR_EACH(own, like->groups) {
-        Group group = {.options = own->options};
-        FOR_EACH(member, own->members) {
-            Trained first =
-                *(const Trained *)map_get_at(&like->optimizer->trained, param_owner(member->param));
-            first.name = member->name;
-            first.label = member->label;
-            PUSH(arena, group.members, first);
-        }
-        PUSH(arena, groups, group);
-    }
-    return groups;
+    bool changes_nothing =
+        plan->sizes.pp == plan->model->sizes.pp && !plan->view.stage_bounds && same_pieces(plan, origin);
+    return !origin->optimizer->problem && !changes_nothing && has_copy(origin);
 }
 
 /* ---- A stage that holds other parameters than any of the source's ---- */
@@ -86,35 +66,38 @@ static void halve_first_group(Arena *arena, Group *groups)
     groups[0].members.count = half;
 }
 
-static Groups regroup(const Plan *plan, const OptimizerTarget *target)
+static Groups regroup(Plan *plan, const OptimizerTarget *target)
 {
     Arena *arena = plan->arena;
-    const Optimizer *optimizer = target->like->optimizer;
+    const Optimizer *optimizer = target->origin->optimizer;
     Groups all = {0};
     Map by_shared = {0};
     Map seen = {0};
     FOR_EACH(shared, optimizer->groups)
         PUSH(arena, all, (Group){.options = shared_example(*shared)->options, .shared = *shared});
-    bool halves = plan->checkpoint->family->halves_first_group && all.count == HALVED_GROUPS;
-    FOR_EACH(group, all)
-        map_set_at(arena, &by_shared, group->shared, halves && group == all.items + 1 ? all.items : group);
-    FOR_EACH(holding, target->holdings) {
-        Trained *trained = map_get_at(&optimizer->trained, param_owner(holding->param));
+    bool halves = plan->model->family->halves_first_group && all.count == HALVED_GROUPS;
+    for (size_t i = 0, whole = 0; i < all.count; i++) {
+        if (!(halves && i == 1) && !expert_group_continues(plan, optimizer, i))
+            whole = i;
+        map_set_at(arena, &by_shared, all.items[i].shared, &all.items[whole]);
+    }
+    FOR_EACH(named, target->params) {
+        Trained *trained = map_get_at(&optimizer->trained, param_owner(named->param));
         if (!trained || map_get_at(&seen, trained))
             continue;
         map_set_at(arena, &seen, trained, trained);
         Group *group = map_get_at(&by_shared, trained->group);
-        PUSH(arena, group->members, renamed(arena, *trained, holding->name));
+        PUSH(arena, group->members, renamed(arena, *trained, named->name));
     }
     if (halves)
         halve_first_group(arena, all.items);
 
     Groups groups = {0};
     FOR_EACH(group, all)
-        if (group->members.count || (target->keeps_empty_groups && packing_of(target->like) == PACK_NONE))
+        if (group->members.count || (target->keeps_empty_groups && packing_of(target->origin) == PACK_NONE))
             PUSH(arena, groups, *group);
-    refuse_problem(grouping_problem(arena, optimizer, &groups, halves));
-    return groups;
+    optimizer_refuse(grouping_problem(arena, optimizer, &groups, halves));
+    return expert_groups_divide(plan, &groups);
 }
 
 /* Parameters that share a flat buffer must have the same kinds of state. */
@@ -122,57 +105,69 @@ static void check_packable(const Plan *plan, const Group *group)
 {
     const Trained *first = group->members.items;
     FOR_EACH(member, group->members) {
-        bool is_alike = member->slots.count == first->slots.count;
-        FOR_EACH(slot, first->slots) {
-            const Slot *other = trained_slot(member, slot->key);
-            is_alike &= other && other->whole->dtype == slot->whole->dtype;
+        const Param *owner = param_owner(first->param);
+        bool is_alike = param_owner(member->param)->state.count == owner->state.count;
+        FOR_EACH(state, owner->state) {
+            const State *other = param_state(member->param, state->key);
+            is_alike &= other && other->value.whole->dtype == state->value.whole->dtype &&
+                        other->is_unsplit == state->is_unsplit;
         }
         if (!is_alike)
-            refuse_problem(arena_printf(plan->arena, "%s: %s and %s have different kinds of optimizer state",
-                                        plan->checkpoint->folder->label, first->name, member->name));
+            optimizer_refuse(arena_printf(plan->arena,
+                                          "%s: %s and %s have different kinds of optimizer state",
+                                          plan->model->label, first->name, member->name));
     }
 }
 
-static Holdings find_frozen(Arena *arena, const OptimizerTarget *target)
+static NamedParams find_frozen(Arena *arena, const OptimizerTarget *target)
 {
-    Holdings frozen = {0};
+    NamedParams frozen = {0};
     Map seen = {0};
-    FOR_EACH(holding, target->holdings) {
-        const Param *owner = param_owner(holding->param);
-        if (!owner->whole || !map_get_at(&target->like->optimizer->frozen, owner) || map_get_at(&seen, owner))
+    FOR_EACH(named, target->params) {
+        const Param *owner = param_owner(named->param);
+        if (!owner->value.whole || !map_get_at(&target->origin->optimizer->frozen, owner) ||
+            map_get_at(&seen, owner))
             continue;
-        map_set_at(arena, &seen, owner, holding);
-        PUSH(arena, frozen, *holding);
+        map_set_at(arena, &seen, owner, named);
+        PUSH(arena, frozen, *named);
     }
     return frozen;
 }
 
 const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target)
 {
-    const StageState *like = target->like;
-    if (!like || plan->view.drop_optimizer)
+    const StageState *origin = target->origin;
+    if (!origin || plan->view.drop_optimizer)
         return NULL;
-    if (like->zero && plan->view.dtype)
+    if (origin->source.partitions && plan->view.dtype)
         refuse("%s has ZeRO state, which a job of another type cannot load; with dtype=, give optimizer=drop",
-               plan->checkpoint->folder->label);
+               plan->model->label);
 
     StagePlan *stage = NEW(plan->arena, StagePlan);
-    bool holds_the_same = same_holdings(&like->source.holdings, &target->holdings);
-    bool is_stale = holds_the_same && has_stale_copy(plan, like);
-    *stage = (StagePlan){plan, like,
-                         holds_the_same && !is_stale && (like->is_shapeless || same_pieces(plan, like)),
-                         .frozen = find_frozen(plan->arena, target)};
+    bool holds_the_same = same_params(&origin->source.params, &target->params);
+    bool is_stale = holds_the_same && has_stale_copy(plan, origin);
+    *stage = (StagePlan){plan, origin,
+                         holds_the_same && !is_stale && (origin->is_shapeless || same_pieces(plan, origin)),
+                         .frozen = find_frozen(plan->arena, target), .experts = target->experts};
     if (!stage->is_unchanged) {
-        refuse_problem(holds_the_same ? like->problem : like->optimizer->problem);
-        if (holds_the_same)
-            stage->groups = is_stale ? with_first_copies(plan->arena, like) : like->groups;
-        else
-            stage->groups = regroup(plan, target);
+        optimizer_refuse(holds_the_same ? origin->problem : origin->optimizer->problem);
+        if (!same_pieces(plan, origin) || (!holds_the_same && packing_of(origin) != PACK_NONE))
+            verdict_apply(plan, &origin->optimizer->verdict);
+        if (has_copy(origin))
+            optimizer_refuse(origin->optimizer->conflict);
+        stage->groups = holds_the_same ? origin->groups : regroup(plan, target);
         FOR_EACH(group, stage->groups)
-            if (packing_of(like) != PACK_NONE)
+            if (packing_of(origin) != PACK_NONE)
                 check_packable(plan, group);
     }
-    if (like->zero)
-        zero_place(plan, stage, target->stage);
+
     return stage;
+}
+
+void optimizer_check_state(Plan *plan, const StageState *stage)
+{
+    if (!stage)
+        return;
+    optimizer_refuse(stage->optimizer->conflict);
+    verdict_apply(plan, &stage->optimizer->verdict);
 }

@@ -1,22 +1,44 @@
 /* Reading a stage's optimizer. */
-#include <errno.h>
 
+#include "reshard/model/wrappers.h"
 #include "reshard/optimizer/state.h"
-#include "reshard/optimizer/zero.h"
 
-Holdings holdings_of(Arena *arena, const ShardSet *set)
+static void add_spellings(Arena *arena, const Object *shapes, Map *spellings)
 {
-    Holdings holdings = {0};
-    FOR_EACH(param, set->params)
-        PUSH(arena, holdings, (Holding){*param, (*param)->name});
-    return holdings;
+    if (!object_is_mapping(shapes))
+        return;
+    FOR_EACH(member, shapes->members) {
+        const char *name = object_text(member->key);
+        const char *bare = name ? name_unwrapped(arena, name) : NULL;
+        if (bare != name)
+            map_set(arena, spellings, bare, (void *)name);
+    }
 }
 
-Map holdings_by_name(Arena *arena, const Holdings *holdings)
+/* Activation checkpointing adds to the names of parameters, but not to the keys of the state dict. */
+NamedParams named_params(Arena *arena, const ShardSet *set)
+{
+    const Object *root = set->shards[0].document.root;
+    const Object *groups = object_get(root, "param_shapes");
+    Map spellings = {0};
+    for (int64_t i = 0; object_is_sequence(groups) && object_at(groups, i); i++)
+        add_spellings(arena, object_at(groups, i), &spellings);
+    add_spellings(arena, object_get(root, "frozen_param_shapes"), &spellings);
+
+    NamedParams params = {0};
+    FOR_EACH(param, set->params) {
+        const char *spelling =
+            spellings.count ? map_get(&spellings, name_unwrapped(arena, (*param)->name)) : NULL;
+        PUSH(arena, params, (NamedParam){*param, spelling ? spelling : (*param)->name});
+    }
+    return params;
+}
+
+Map params_by_name(Arena *arena, const NamedParams *params)
 {
     Map by_name = {0};
-    FOR_EACH(holding, *holdings)
-        map_set(arena, &by_name, holding->name, holding);
+    FOR_EACH(named, *params)
+        map_set(arena, &by_name, named->name, named);
     return by_name;
 }
 
@@ -24,87 +46,64 @@ OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file)
 {
     Saved saved = saved_parse(arena, optimizer, file, false);
     if (saved.wrapper->packing == PACK_NONE)
-        return (OptimizerSize){(int64_t)saved.units.count, false};
+        return (OptimizerSize){(int64_t)saved.indices.count, false};
     int64_t elements = 0;
-    FOR_EACH(unit, saved.units)
-        if (__builtin_add_overflow(elements, shape_elements(&object_as_tensor(unit->master)->shape),
+    FOR_EACH(index, saved.indices)
+        if (__builtin_add_overflow(elements, shape_elements(&object_as_tensor(index->master)->shape),
                                    &elements))
             refuse("%s has more master weights than can be counted", file);
     return (OptimizerSize){elements, true};
 }
 
-const Object *optimizer_param_shapes(Checkpoint *checkpoint, const ShardSet *set, int stage)
-{
-    const Shard *zero = set->shards;
-    if (checkpoint->folder->with_optimizer && zero_find(checkpoint))
-        zero = zero_open(checkpoint, set, stage, false)[0]->shards;
-    return zero_param_shapes(checkpoint->folder->arena, set->shards, zero);
-}
-
 static void enter_frozen(Arena *arena, const StageState *stage)
 {
     const Object *frozen = object_get(stage->source.set->shards[0].document.root, "frozen_param_shapes");
-    FOR_EACH(holding, stage->source.holdings)
-        if (object_get(frozen, holding->name))
-            map_set_at(arena, &stage->optimizer->frozen, param_owner(holding->param), holding);
+    FOR_EACH(named, stage->source.params)
+        if (object_get(frozen, named->name))
+            map_set_at(arena, &stage->optimizer->frozen, param_owner(named->param), named);
 }
 
 typedef struct {
-    const Checkpoint *checkpoint;
+    Arena *arena;
+    const Model *model;
     StageState *stage;
-} Lifting;
+} Joining;
 
-static void lift_stage(void *argument)
+static void join_stage(void *argument)
 {
-    const Lifting *lifting = argument;
-    stage_lift(lifting->checkpoint, lifting->stage);
-    stage_enter(lifting->checkpoint->folder->arena, lifting->stage);
-}
-
-/* DeepSpeed writes the model files first, so a save in progress has them alone. */
-static bool promises_zero_files(const Object *root)
-{
-    return !object_is_none(object_get(root, "param_shapes")) &&
-           value_is_true(object_path(root, "ds_config.zero_optimization.stage"));
-}
-
-static Optimizer *optimizer_at(const Checkpoint *checkpoint, const char *path)
-{
-    Arena *arena = checkpoint->folder->arena;
-    Optimizer **optimizer =
-        (Optimizer **)map_place(arena, &checkpoint->optimizers->by_path, path, strlen(path));
-    if (!*optimizer)
-        *optimizer = NEW(arena, Optimizer);
-    return *optimizer;
+    const Joining *joining = argument;
+    stage_join(joining->arena, joining->model, joining->stage);
+    stage_enter(joining->arena, joining->stage);
 }
 
 const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *source)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Object *root = source->set->shards[0].document.root;
-    const Object *object = object_path(root, source->path);
-    bool is_zero = zero_find(checkpoint) || promises_zero_files(root);
-    if (!is_zero && object_is_none(object))
+    Model *model = &checkpoint->model;
+    const Object *object = object_get(source->set->shards[0].document.root, "optimizer");
+    if (!source->partitions && object_is_none(object))
         return NULL;
-    checkpoint->optimizer = is_zero ? "ZeRO" : "plain";
+    checkpoint->optimizer = source->partitions ? "ZeRO" : "plain";
     if (!checkpoint->folder->with_optimizer)
         return NULL;
+    if (!checkpoint->optimizer_state)
+        checkpoint->optimizer_state = NEW(arena, Optimizer);
 
     StageState *stage = NEW(arena, StageState);
-    *stage = (StageState){*source, optimizer_at(checkpoint, source->path), .mp = source->set->ranks, .dp = 1};
-    if (is_zero) {
-        stage->zero = zero_open(checkpoint, source->set, source->stage, false);
-        stage->dp = checkpoint->sizes.dp = zero_find(checkpoint);
+    *stage = (StageState){*source, checkpoint->optimizer_state, .mp = source->set->ranks,
+                          .dp = source->partitions ? model->sizes.dp : 1};
+    if (source->partitions)
         enter_frozen(arena, stage);
-    } else {
+    else
         stage->is_shapeless = !stray_tensor(arena, object, NULL);
-    }
-
     Error error;
-    if (!attempt(lift_stage, &(Lifting){checkpoint, stage}, &error)) {
-        if (error.code == ENOMEM)
-            refuse_with(&error);
-        stage->optimizer->problem = stage->problem = arena_strdup(arena, error.message);
+    if (!attempt_nested(join_stage, &(Joining){arena, model, stage}, &error)) {
+        stage->optimizer->conflict = stage->optimizer->problem = stage->problem =
+            arena_strdup(arena, error.message);
+        if (!stage->is_shapeless && !model->optimizer_is_mixed) {
+            model->optimizer_problem = stage->problem;
+            model->optimizer_is_mixed = error.code == MIXED_SAVES;
+        }
     }
     return stage;
 }

@@ -33,7 +33,7 @@ static const Wrapper *find_wrapper(const Saved *saved, bool is_zero)
 static void parse_elastic(Arena *arena, Saved *saved)
 {
     FOR_EACH(entry, saved->inner->items) {
-        PUSH(arena, saved->units, (Unit){.group = saved->groups.count, .entry = *entry});
+        PUSH(arena, saved->indices, (Index){.group = saved->groups.count, .entry = *entry});
         PUSH(arena, saved->groups, object_container(arena, OBJECT_DICT));
     }
 }
@@ -53,9 +53,9 @@ static void parse_groups(Arena *arena, Saved *saved)
             refuse_form(saved);
         map_set_at(arena, &listed, keys, keys);
         FOR_EACH(key, keys->items) {
-            Unit unit = {saved->groups.count, *key, object_find(state, *key), NULL};
-            entries += unit.entry != NULL;
-            PUSH(arena, saved->units, unit);
+            Index index = {saved->groups.count, *key, object_find(state, *key), NULL};
+            entries += index.entry != NULL;
+            PUSH(arena, saved->indices, index);
         }
         PUSH(arena, saved->groups, *group);
     }
@@ -78,15 +78,15 @@ static void parse_masters(Saved *saved)
 {
     bool is_packed = saved->wrapper->packing != PACK_NONE;
     const Objects *lists = &saved->masters->items;
-    if (lists->count != (is_packed ? saved->units.count : saved->groups.count))
+    if (lists->count != (is_packed ? saved->indices.count : saved->groups.count))
         refuse_form(saved);
-    for (size_t i = 0, position = 0; i < saved->units.count; i++) {
-        Unit *unit = &saved->units.items[i];
-        position = i && unit[-1].group == unit->group ? position + 1 : 0;
-        if (saved_groups_masters(saved, unit->group))
+    for (size_t i = 0, position = 0; i < saved->indices.count; i++) {
+        Index *index = &saved->indices.items[i];
+        position = i && index[-1].group == index->group ? position + 1 : 0;
+        if (saved_groups_masters(saved, index->group))
             continue;
-        unit->master = is_packed ? lists->items[i] : lists->items[unit->group]->items.items[position];
-        if (!object_as_tensor(unit->master) ||
+        index->master = is_packed ? lists->items[i] : lists->items[index->group]->items.items[position];
+        if (!object_as_tensor(index->master) ||
             (is_packed && position && saved->wrapper->packing != PACK_PIECES))
             refuse_form(saved);
     }
@@ -102,8 +102,8 @@ Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero)
         parse_elastic(arena, &saved);
     else
         parse_groups(arena, &saved);
-    FOR_EACH(unit, saved.units)
-        if (unit->entry && !object_is_mapping(unit->entry))
+    FOR_EACH(index, saved.indices)
+        if (index->entry && !object_is_mapping(index->entry))
             refuse_form(&saved);
     if (saved.masters)
         parse_masters(&saved);
@@ -115,9 +115,9 @@ bool saved_same_form(const Saved *a, const Saved *b)
     return a->wrapper == b->wrapper && object_is_sequence(a->inner) == object_is_sequence(b->inner);
 }
 
-Object *unit_value(const Unit *unit, const Object *key)
+Object *index_value(const Index *index, const Object *key)
 {
-    return key ? object_find(unit->entry, key) : unit->master;
+    return key ? object_find(index->entry, key) : index->master;
 }
 
 static const Object *state_of(const Saved *saved)
@@ -151,28 +151,28 @@ const char *stray_tensor(Arena *arena, const Object *object, const Saved *saved)
 
 /* ---- Writing ---- */
 
-static Object *list_masters(Arena *arena, const Saved *like, size_t groups, const Units *units)
+static Object *list_masters(Arena *arena, const Saved *origin, size_t groups, const Indices *indices)
 {
-    bool is_packed = like->wrapper->packing != PACK_NONE;
+    bool is_packed = origin->wrapper->packing != PACK_NONE;
     Object *masters = object_container(arena, OBJECT_LIST);
     while (!is_packed && masters->items.count < groups)
         object_append(arena, masters, object_container(arena, OBJECT_LIST));
-    FOR_EACH(unit, *units)
-        if (unit->master)
-            object_append(arena, is_packed ? masters : masters->items.items[unit->group], unit->master);
+    FOR_EACH(index, *indices)
+        if (index->master)
+            object_append(arena, is_packed ? masters : masters->items.items[index->group], index->master);
     return masters;
 }
 
-static void substitute_elastic(Arena *arena, const Saved *like, const Units *units, Map *copies)
+static void substitute_elastic(Arena *arena, const Saved *origin, const Indices *indices, Map *copies)
 {
     Object *entries = object_container(arena, OBJECT_LIST);
-    FOR_EACH(unit, *units)
-        object_append(arena, entries, unit->entry);
-    map_set_at(arena, copies, like->inner, entries);
+    FOR_EACH(index, *indices)
+        object_append(arena, entries, index->entry);
+    map_set_at(arena, copies, origin->inner, entries);
 }
 
-static void substitute_groups(Arena *arena, const Saved *like, const Objects *groups, const Units *units,
-                              Map *copies)
+static void substitute_groups(Arena *arena, const Saved *origin, const Objects *groups,
+                              const Indices *indices, Map *copies)
 {
     Object *state = object_container(arena, OBJECT_DICT);
     Object *list = object_container(arena, OBJECT_LIST);
@@ -180,25 +180,26 @@ static void substitute_groups(Arena *arena, const Saved *like, const Objects *gr
         object_set(arena, *group, "params", object_container(arena, OBJECT_LIST));
         object_append(arena, list, *group);
     }
-    for (size_t i = 0; i < units->count; i++) {
-        const Unit *unit = &units->items[i];
+    for (size_t i = 0; i < indices->count; i++) {
+        const Index *index = &indices->items[i];
         /* Before torch 1.6 the keys were addresses. Loaders go by position, so any will do. */
-        Object *key =
-            units->count == like->units.count ? like->units.items[i].key : object_int(arena, (int64_t)i);
-        object_append(arena, object_get(groups->items[unit->group], "params"), key);
-        if (unit->entry)
-            object_put(arena, state, key, unit->entry);
+        Object *key = indices->count == origin->indices.count ? origin->indices.items[i].key
+                                                              : object_int(arena, (int64_t)i);
+        object_append(arena, object_get(groups->items[index->group], "params"), key);
+        if (index->entry)
+            object_put(arena, state, key, index->entry);
     }
-    map_set_at(arena, copies, state_of(like), state);
-    map_set_at(arena, copies, object_get(like->inner, "param_groups"), list);
+    map_set_at(arena, copies, state_of(origin), state);
+    map_set_at(arena, copies, object_get(origin->inner, "param_groups"), list);
 }
 
-void saved_substitute(Arena *arena, const Saved *like, const Objects *groups, const Units *units, Map *copies)
+void saved_substitute(Arena *arena, const Saved *origin, const Objects *groups, const Indices *indices,
+                      Map *copies)
 {
-    if (like->masters)
-        map_set_at(arena, copies, like->masters, list_masters(arena, like, groups->count, units));
-    if (object_is_sequence(like->inner))
-        substitute_elastic(arena, like, units, copies);
+    if (origin->masters)
+        map_set_at(arena, copies, origin->masters, list_masters(arena, origin, groups->count, indices));
+    if (object_is_sequence(origin->inner))
+        substitute_elastic(arena, origin, indices, copies);
     else
-        substitute_groups(arena, like, groups, units, copies);
+        substitute_groups(arena, origin, groups, indices, copies);
 }

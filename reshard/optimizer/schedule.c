@@ -1,6 +1,6 @@
 /* torch's schedulers keep lists with one item for each of the optimizer's groups, and a stage of a view may
  * have other groups than the stage that its scheduler is copied from. */
-#include "reshard/family/pattern.h"
+#include "reshard/base/pattern.h"
 #include "reshard/optimizer/state.h"
 
 static const char SCHEDULER[] = "lr_scheduler";
@@ -14,7 +14,7 @@ typedef struct {
 /* NULL unless the stage's scheduler has one item a group at that path. */
 static const Object *list_by_group(const StageState *stage, const char *path)
 {
-    const Object *list = object_path(object_get(stage->source.set->shards[0].document.root, SCHEDULER), path);
+    const Object *list = object_path(object_get(model_file_of(stage), SCHEDULER), path);
     return object_is_sequence(list) && list->items.count == stage->groups.count ? list : NULL;
 }
 

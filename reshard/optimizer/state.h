@@ -1,19 +1,18 @@
-/* Optimizer state once it is lifted, and a view's plan for it. Private to this folder. */
+/* An optimizer's groups once they are read, and a view's plan for them. For this folder, and for ZeRO's
+ * files. */
 #pragma once
+
+#include <errno.h>
 
 #include "reshard/optimizer/optimizer.h"
 #include "reshard/optimizer/saved.h"
+#include "reshard/optimizer/verdict.h"
 
 /* How many groups an optimizer has whose first was halved. */
 enum { HALVED_GROUPS = 3 };
 
-/* One tensor that is shaped like its parameter. */
-typedef struct {
-    Object *key;            /* "exp_avg" and the like; NULL for the master weights */
-    const Object *stored;   /* what rank 0 pickled, if that was this tensor alone */
-    const Logical **pieces; /* each source rank's */
-    const Logical *whole;
-} Slot;
+/* The code of a refusal whose cause is that the files come from different saves. */
+enum { MIXED_SAVES = EXDEV };
 
 /* A group as all stages have it. */
 typedef struct SharedGroup {
@@ -22,14 +21,14 @@ typedef struct SharedGroup {
     VECTOR(const struct SharedGroup *) followers; /* those that some stage lists right after it */
 } SharedGroup;
 
-/* All that an optimizer keeps about one parameter. */
+/* A member of a group. Its tensors are its param's `state`. */
 typedef struct {
     const Param *param;
     const char *name;
     const char *label;   /* in its group's `param_names`, or NULL */
     const Object *entry; /* a state dict that has its step count; NULL before its first update */
-    VECTOR(Slot) slots;
     const SharedGroup *group;
+    bool is_copy; /* an earlier stage holds the param too, and gave it its state */
 } Trained;
 
 typedef struct {
@@ -40,8 +39,8 @@ typedef struct {
 
 typedef VECTOR(Group) Groups;
 
-/* One optimizer, over all stages. */
-typedef struct {
+/* A checkpoint's optimizer, over all stages. */
+typedef struct Optimizer {
     VECTOR(SharedGroup *) groups;
     size_t twins; /* how many of those have the options of another */
     const StageState *first;
@@ -49,6 +48,8 @@ typedef struct {
     Map trained;                /* by the address of the param, or of the one it is tied to */
     Map frozen;                 /* likewise */
     const char *problem;        /* why its parameters cannot change stages, or NULL */
+    const char *conflict;       /* why one stage's state cannot stand for another's, or NULL */
+    Verdict verdict;
 } Optimizer;
 
 /* How ZeRO laid out a stage's flat buffers. */
@@ -62,8 +63,8 @@ struct StageState {
     OptimizerSource source;
     Optimizer *optimizer;
     int mp, dp;
-    ShardSet **zero; /* one set a data-parallel rank; NULL without ZeRO */
-    Saved *saved;    /* [dp][mp] */
+
+    Saved *saved; /* [dp][mp] */
     ZeroFormat format;
     Groups groups;
     bool is_shapeless;   /* it has no tensor to cut */
@@ -72,30 +73,12 @@ struct StageState {
 
 struct StagePlan {
     const Plan *plan;
-    const StageState *like;
+    const StageState *origin;
     bool is_unchanged; /* the source's state serves as it is, and `groups` is empty */
     Groups groups;
-    Holdings frozen;
+    NamedParams frozen;
+    Team experts;
 };
-
-/* A checkpoint's. */
-typedef struct Optimizers {
-    Map by_path;
-    const char *zero_prefix; /* "bf16_" or ""; NULL if there are no ZeRO files */
-    const char *zero_suffix;
-    int zero_dp;
-    Map zero_stages; /* the sets that are open, by stage */
-} Optimizers;
-
-static inline const Param *param_owner(const Param *param)
-{
-    return param->tied ? param->tied : param;
-}
-
-static inline Cut slot_cut(const Slot *slot, const Cut *of_param)
-{
-    return slot->key ? moment_cut(of_param) : *of_param;
-}
 
 static inline const Group *shared_example(const SharedGroup *shared)
 {
@@ -107,33 +90,61 @@ static inline const Saved *saved_at(const StageState *stage, int dp, int rank)
     return &stage->saved[dp * stage->mp + rank];
 }
 
+static inline const Object *model_file_of(const StageState *stage)
+{
+    return (stage->source.model_files ? stage->source.model_files : stage->source.set)
+        ->shards[0]
+        .document.root;
+}
+
 static inline Packing packing_of(const StageState *stage)
 {
     return stage->saved->wrapper->packing;
 }
 
-/* ---- match.c, zero_names.c: each returns the parameters of every unit, in the order they are stored ---- */
+/* ---- expert_groups.c ---- */
 
-Holdings *match_units(const Checkpoint *checkpoint, const StageState *stage);
-Holdings *zero_name_units(const Checkpoint *checkpoint, StageState *stage);
+bool group_is_of_experts(const Object *options);
 
-/* Pointers into the holdings, by name. */
-Map holdings_by_name(Arena *arena, const Holdings *holdings);
+/* The most elements that the job puts in such a group. */
+int64_t expert_group_limit(Facts *facts);
+
+/* Who divides the buffers of the group with these options, among `dp` ranks. */
+Team group_team(const Object *options, Team experts, int dp);
+/* The same for one index of a source stage. */
+Team index_team(const StageState *stage, size_t index);
+
+/* The expert-parallel size that a pickled optimizer's groups record; 0 if none does. Refuses several. */
+int expert_groups_ep(Arena *arena, Object *optimizer, const char *file, bool is_zero);
+
+/* Whether the group at `index` holds only the experts that the one before it had no room for. */
+bool expert_group_continues(Plan *plan, const Optimizer *optimizer, size_t index);
+
+/* The groups as a job of the plan's `ep` has them: those of experts renamed, and divided where too large. */
+Groups expert_groups_divide(Plan *plan, const Groups *groups);
+
+/* ---- match.c ---- */
+
+/* The parameters of every index, in the order they are stored. */
+NamedParams *match_params(Arena *arena, const Model *model, StageState *stage);
+/* Pointers into the params, by name. */
+Map params_by_name(Arena *arena, const NamedParams *params);
 
 /* For each place in a buffer of `count` parameters shuffled by round_robin_gradients, the one that is there.
  */
 size_t *round_robin_order(Arena *arena, size_t count, int dp);
 
-/* ---- lift_state.c ---- */
+/* ---- join_state.c ---- */
 
-/* Fills in the stage's `saved`, `format` and `groups`. */
-void stage_lift(const Checkpoint *checkpoint, StageState *stage);
-
-const Slot *trained_slot(const Trained *trained, const Object *key); /* NULL if it has none */
+/* Fills in the stage's `saved`, `format` and `groups`, and gives its params their state. */
+void stage_join(Arena *arena, const Model *model, StageState *stage);
 
 /* ---- across_stages.c ---- */
 
-/* Enters a lifted stage's groups and parameters in its Optimizer. */
+/* Whether two groups differ in nothing but their members. */
+bool group_options_equal(const Object *a, const Object *b, bool compares_steps);
+
+/* Enters a joined stage's groups and parameters in its Optimizer. */
 void stage_enter(Arena *arena, const StageState *stage);
 
 /* Why a job's stage may not have just these of the optimizer's groups in this order, or NULL. */
@@ -151,19 +162,14 @@ typedef struct {
     size_t group;
     VECTOR(const Trained *) members;
     int64_t elements; /* of all their pieces, on one tensor-parallel rank */
-} Bundle;
+    Team team;
+} IndexPlan;
 
-typedef VECTOR(Bundle) Bundles;
+typedef VECTOR(IndexPlan) IndexPlans;
 
-Bundles stage_bundles(Arena *arena, const StagePlan *stage, int rank);
+IndexPlans stage_indices(Arena *arena, const StagePlan *stage, int rank);
 
-/* Enters the state of the rank at `place` in `copies`, so that object_clone() puts it for that of `like`. */
-void stage_compose(Arena *arena, const StagePlan *stage, const Bundles *bundles, Grid place,
-                   const Saved *like, Map *copies);
-
-/* The shape of a rank's piece in the view. */
-Shape piece_shape(const Plan *plan, const Param *param, int rank);
-
-/* ---- zero_write.c ---- */
-
-void zero_place(Plan *plan, const StagePlan *stage, int index);
+/* Enters the state of the rank at `place` in `copies`, so that object_clone() puts it for that of `origin`.
+ */
+void stage_compose(Arena *arena, const StagePlan *stage, const IndexPlans *index_plans, Grid place,
+                   const Saved *origin, Map *copies);

@@ -13,6 +13,10 @@ enum {
     FURTHEST_WORK = 4 << 20,
     FEW_READERS = 4, /* with more the cores are busy, and early results are overwritten before their use */
     JOBS = 4,
+    SWEEPS = 16,
+    GLANCE = 64 << 10, /* the least that Linux reads around a page fault */
+    LEAST_GLANCES = 6,
+    FURTHEST_SWEEP = 256 << 20,
 };
 
 /* A guess at one reader. The recipe is only compared, since it may be gone. */
@@ -25,11 +29,22 @@ typedef struct {
     uint64_t last_turn;
 } Stream;
 
+/* A loader that maps a file first touches each of its tensors in turn, and only then reads them. */
+typedef struct {
+    const Recipe *recipe;
+    size_t glances; /* reads that each lay beyond all earlier ones, with a gap */
+    uint64_t furthest;
+    uint64_t fetched_to;
+    uint64_t credit; /* bytes that may yet be fetched */
+} Sweep;
+
 struct Ahead {
-    Worker *worker; /* NULL on a single core */
+    Worker *worker;
     pthread_mutex_t lock;
     uint64_t turn;
     Stream streams[STREAMS];
+    Sweep sweeps[SWEEPS];
+    size_t sweeps_begun;
 };
 
 Ahead *ahead_open(Runtime *runtime, Error *error)
@@ -40,8 +55,6 @@ Ahead *ahead_open(Runtime *runtime, Error *error)
         return NULL;
     }
     pthread_mutex_init(&ahead->lock, NULL);
-    if (kernel_thread_count() == 1)
-        return ahead;
     ahead->worker = worker_open(runtime, JOBS, false, error);
     if (ahead->worker)
         return ahead;
@@ -104,9 +117,40 @@ Range ahead_notice(Ahead *ahead, Reading *reading, Range range)
         advance(&stream->worked_to, (Range){range.of, stream->position, 0}, MIN(behind / 2, FURTHEST_WORK));
     pthread_mutex_unlock(&ahead->lock);
 
-    if (ahead->worker && alone && work.size >= STEP && reading->what->retain)
+    if (alone && work.size >= STEP && reading->what->retain && kernel_thread_count() > 1)
         worker_add(ahead->worker, reading->what, work_ahead, work);
     uint64_t end = range.offset + range.size;
     range_prefetch(reading, range_take(&fetch, end - MIN(fetch.offset, end)));
     return fetch;
+}
+
+static Sweep *find_sweep(Ahead *ahead, const Recipe *recipe)
+{
+    for (Sweep *sweep = ahead->sweeps; sweep < ahead->sweeps + SWEEPS; sweep++)
+        if (sweep->recipe == recipe)
+            return sweep;
+    Sweep *oldest = &ahead->sweeps[ahead->sweeps_begun++ % SWEEPS];
+    *oldest = (Sweep){recipe, .credit = FURTHEST_SWEEP};
+    return oldest;
+}
+
+Range ahead_sweep(Ahead *ahead, Range range)
+{
+    Range gaps = {range.of, 0, 0};
+    if (range.size < GLANCE)
+        return gaps;
+    pthread_mutex_lock(&ahead->lock);
+    Sweep *sweep = find_sweep(ahead, range.of);
+    if (range.offset > sweep->furthest + BAND && !sweep->glances++)
+        sweep->fetched_to = range.offset;
+    sweep->furthest = MAX(sweep->furthest, range.offset + range.size);
+    sweep->credit = MIN(sweep->credit + range.size, FURTHEST_SWEEP);
+    uint64_t size = MIN(sweep->furthest - sweep->fetched_to, sweep->credit);
+    if (sweep->glances >= LEAST_GLANCES && size >= 4 * BAND) {
+        gaps = (Range){range.of, sweep->fetched_to, size};
+        sweep->fetched_to += size;
+        sweep->credit -= size;
+    }
+    pthread_mutex_unlock(&ahead->lock);
+    return gaps;
 }

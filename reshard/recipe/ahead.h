@@ -1,8 +1,9 @@
 /* Read-ahead. Storage is asked early for what a sequential reader will want, and a spare core computes it.
- * Both start at nothing and grow with what has been read. Private to this folder. */
+ * Both start at nothing and grow with what has been read. Storage is also asked for the gaps that a reader
+ * leaves in a mapped file. Private to this folder. */
 #pragma once
 
-#include "reshard/recipe/node.h"
+#include "reshard/recipe/nodes/node.h"
 
 typedef struct Ahead Ahead;
 
@@ -12,3 +13,6 @@ void ahead_close(Ahead *ahead); /* accepts NULL */
 /* Call it before reading this range of a file. Returns what to prefetch beyond it, which is best left until
  * the reader has its bytes. */
 Range ahead_notice(Ahead *ahead, Reading *reading, Range range);
+
+/* Call it after reading this range of a file. Returns what to prefetch of the gaps between earlier reads. */
+Range ahead_sweep(Ahead *ahead, Range range);

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <libdeflate.h>
 
-#include "reshard/recipe/crc.h"
+#include "reshard/recipe/nodes/crc.h"
 #include "reshard/recipe/runtime.h"
 
 static bool require_inside(Range range, Error *error)
@@ -38,6 +38,7 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     bool ok = output_open(&out, size, error) && range_read(&reading, range, &out) &&
               deliver(&reading, &out, sink, context);
     range_prefetch(&reading, next);
+    range_prefetch(&reading, ahead_sweep(runtime->ahead, range));
     return reading_end(&reading, ok);
 }
 

@@ -21,7 +21,7 @@ extern Stats stats;
 typedef enum { CACHE_AUTO, CACHE_ALL, CACHE_OFF } CacheMode;
 
 typedef struct {
-    const char *device;    /* "auto", "cpu", "cuda" or "cuda:N"; NULL means auto */
+    const char *device;    /* "auto", "cpu", "cuda" or "cuda:N"; NULL means cpu */
     const char *cache_dir; /* absolute; NULL for the default */
     uint64_t cache_max;    /* 0 for a tenth of that disk */
     CacheMode cache;
@@ -64,6 +64,3 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
 /* The same, into memory. */
 bool recipe_copy(Runtime *runtime, const Readable *what, uint64_t offset, size_t size, void *out,
                  Error *error);
-
-/* Reads whole every source record that the recipe draws on, and fails on the first whose CRC is wrong. */
-bool recipe_check_records(Runtime *runtime, const Readable *what, Error *error);

@@ -60,6 +60,11 @@ KernelDevice *reading_device(const Reading *reading)
     return reading->runtime->device;
 }
 
+size_t reading_step(const Reading *reading)
+{
+    return kernel_device_wants_large_jobs(reading_device(reading)) ? LARGE_STEP : STEP;
+}
+
 bool reading_ran_kernel(Reading *reading, bool ok, size_t computed)
 {
     if (!ok)

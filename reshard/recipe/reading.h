@@ -9,6 +9,7 @@
 enum {
     STEP = 256 << 10,      /* bytes that are worked on at a time, to stay in the CPU's cache */
     BAND = 1 << 20,        /* the same for a transpose, which visits every row of its input each time */
+    LARGE_STEP = 8 << 20,  /* for a kernel that runs on a GPU */
     SHORTEST_PIECE = 1024, /* less than this is quicker to copy than to point to */
     MAX_PIECES = 1000,     /* under IOV_MAX, with room for a sink's own */
     MAX_HELD = 16,
@@ -46,6 +47,9 @@ bool reading_check(Reading *reading);
 bool reading_end(Reading *reading, bool ok);
 
 KernelDevice *reading_device(const Reading *reading);
+
+/* The bytes to give a kernel at a time: a STEP, or more for a GPU. */
+size_t reading_step(const Reading *reading);
 
 /* Turns a kernel's result into the reading's, and counts the bytes it computed. */
 bool reading_ran_kernel(Reading *reading, bool ok, size_t computed);

@@ -10,6 +10,7 @@
 
 #include <stdint.h>
 
+#include "kernels/kernels.h"
 #include "reshard/base/dtype.h"
 #include "reshard/recipe/source.h"
 
@@ -23,11 +24,16 @@ const Recipe *recipe_literal(Arena *arena, const void *bytes, size_t size); /* c
 const Recipe *recipe_zeros(Arena *arena, uint64_t size);
 const Recipe *recipe_source(Arena *arena, Source *source); /* the whole file */
 
-/* A raw deflate stream, which must give exactly `size` bytes. Spills to disk when first read. */
-const Recipe *recipe_inflate(Arena *arena, const Recipe *stream, uint64_t size, const char *label);
+/* The source whose whole file the recipe is, or NULL. */
+Source *recipe_as_source(const Recipe *recipe);
+
+/* A raw deflate stream, which must give exactly `size` bytes with this CRC-32 (0: unknown). Spills to disk
+ * when first read. */
+const Recipe *recipe_inflate(Arena *arena, const Recipe *stream, uint64_t size, uint32_t crc,
+                             const char *label);
 
 /* `bytes`, known to be an archive's record with this CRC-32 (0: unknown). A CRC pass that covers it whole
- * checks it, so that damage never gains a fresh, valid CRC. */
+ * checks it, so that damage never gains a fresh, valid CRC. audit.h checks it for any reader. */
 const Recipe *recipe_record(Arena *arena, const Recipe *bytes, uint32_t crc, const char *label);
 
 /* ---- Bytes rearranged ---- */
@@ -64,6 +70,22 @@ typedef enum {
 const Recipe *recipe_combine(Arena *arena, Combine how, const Recipe *const *copies, size_t count,
                              const DType *dtype, const char *label);
 
+/* scale * left @ right, of float32 matrices [rows, rank] and [rank, columns]. */
+typedef struct {
+    const Recipe *left;
+    const Recipe *right;
+    uint64_t rank;
+    float scale;
+} Factors;
+
+/* A matrix of [rows, columns] plus that product, summed in float32 and rounded once. None may be empty. */
+const Recipe *recipe_add_product(Arena *arena, const Recipe *matrix, const DType *from, const DType *to,
+                                 Factors factors);
+
+/* A float32 matrix with each row, or each column, scaled to its Euclidean length in the float32 `lengths`. */
+const Recipe *recipe_rescale_rows(Arena *arena, const Recipe *matrix, const Recipe *lengths);
+const Recipe *recipe_rescale_columns(Arena *arena, const Recipe *matrix, const Recipe *lengths);
+
 typedef struct {
     const Recipe *values;
     const Recipe *scales;
@@ -77,7 +99,34 @@ Quantized recipe_quantize_groups(Arena *arena, const Recipe *input, const DType 
 /* GLM-130B's scheme. Values: int8, two to a byte at 4 bits. Scales: one float16 a row. */
 Quantized recipe_quantize_rows(Arena *arena, const Recipe *input, const DType *dtype, uint64_t rows, int bits,
                                const char *label);
-const Recipe *recipe_dequantize_rows(Arena *arena, Quantized input, uint64_t rows, int bits); /* float16 */
+
+/* The parts of a matrix that each share a scale. The scales lie in row-major order. */
+typedef struct {
+    uint64_t rows;    /* in a tile; those at the bottom may have fewer */
+    uint64_t columns; /* in a tile */
+    uint64_t across;  /* tiles in a row of the matrix */
+} ScaleTiles;
+
+/* Any scheme of the kernels. */
+Quantized recipe_quantize_tiles(Arena *arena, const Recipe *input, KernelQuant quant, ScaleTiles tiles,
+                                const char *label);
+
+typedef struct {
+    KernelCode code;
+    const DType *scale_type; /* a float, or a byte that is the power of two plus 127 */
+    ScaleTiles tiles;
+    uint64_t first_row; /* the place of the first row in its tile */
+} Decoding;
+
+/* Each code times its scale, rounded once to `to`. */
+const Recipe *recipe_dequantize(Arena *arena, Quantized input, Decoding decoding, const DType *to);
+
+/* GGUF's blocks, and their values in float32. A weight that fp16 could not hold fails the read. */
+const Recipe *recipe_encode_blocks(Arena *arena, const Recipe *input, const DType *dtype, KernelBlock format,
+                                   const char *label);
+const Recipe *recipe_decode_blocks(Arena *arena, const Recipe *blocks, KernelBlock format);
+
+KernelFloat kernel_float(const DType *dtype); /* refuses any other type */
 
 /* ---- Checksums and caching ---- */
 

@@ -33,15 +33,8 @@ static bool open_device(Runtime *runtime, const char *name, Error *error)
     runtime->device = kernel_device_open(name, say_notice, NULL);
     if (!runtime->device)
         return error_from_errno(error, "cannot use device=%s (auto, cpu, cuda or cuda:N)", name);
-    runtime->gathers_on_device = strncmp(name, "cuda", strlen("cuda")) == 0;
     return kernel_device_probe(runtime->device) ||
            error_set(error, ENODEV, "%s", kernel_device_error(runtime->device));
-}
-
-static void do_nothing(void *context, size_t index)
-{
-    (void)context;
-    (void)index;
 }
 
 static bool open_cache(Runtime *runtime, const RuntimeOptions *options, Error *error)
@@ -57,8 +50,6 @@ static bool open_cache(Runtime *runtime, const RuntimeOptions *options, Error *e
     runtime->ring = ring_open();
     if (!runtime->ring)
         return error_set(error, ENOMEM, "out of memory");
-    /* Start the shared pool now: if the store's thread did, it would hand down its low priority. */
-    kernel_parallel_for(kernel_thread_count(), do_nothing, NULL);
     runtime->store = worker_open(runtime, STORE_JOBS, true, error);
     return runtime->store != NULL;
 }
@@ -70,7 +61,7 @@ Runtime *runtime_open(const RuntimeOptions *options, Error *error)
         error_set(error, ENOMEM, "out of memory");
         return NULL;
     }
-    if (open_device(runtime, options->device ? options->device : "auto", error) &&
+    if (open_device(runtime, options->device ? options->device : "cpu", error) &&
         (options->cache == CACHE_OFF || open_cache(runtime, options, error)))
         runtime->ahead = ahead_open(runtime, error);
     if (runtime->ahead)

@@ -7,7 +7,6 @@
 
 struct Runtime {
     KernelDevice *device;
-    bool gathers_on_device; /* even where pointing at the runs would do */
     Ahead *ahead;
 
     /* All or none. */

@@ -4,16 +4,20 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "reshard/base/map.h"
 #include "reshard/cache/io.h"
 
 enum {
     OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK,
-    PREFETCH_STEP = 128 << 10, /* Linux cuts one request down to the device's read-ahead, by default this */
+    SHORT_STEP = 128 << 10, /* a device's read-ahead, by default */
+    LONG_STEP = 1 << 20,
     FINE_TICK_MS = 20,
     COARSE_TICK_MS = 2000,
 };
@@ -22,6 +26,7 @@ struct Source {
     const char *path;
     const char *name;
     struct stat stat;
+    Identity identity;
     Mapping *mapping;
     int fd; /* -1 past the budget: then the mapping holds the file, and it is checked by path */
     bool settled;
@@ -77,6 +82,20 @@ static bool settle(struct timespec changed)
     return nanosleep(&(struct timespec){0, (long)(wait_ms * 1e6)}, NULL) == 0;
 }
 
+/* A fault in a mapping starts read-ahead on its open file. From then on, a busy FUSE source takes prefetches
+ * on that file for guesses, and drops them. So they get an open file of their own, if one can be had. */
+static void open_apart_from_mapping(Source *source)
+{
+    char path[sizeof "/proc/self/fd/2147483647"];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", source->fd);
+    int fd = open(path, OPEN_FLAGS);
+    if (fd < 0)
+        return;
+    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    close(source->fd);
+    source->fd = fd;
+}
+
 Source *source_open(Arena *arena, const char *path, const char *name)
 {
     static pthread_once_t budget_set = PTHREAD_ONCE_INIT;
@@ -99,6 +118,7 @@ Source *source_open(Arena *arena, const char *path, const char *name)
     if (fstat(source->fd, &source->stat) != 0)
         refuse_errno("cannot examine %s", name);
     require_regular(source);
+    source->identity = identity_of(source->fd, path, &source->stat);
     /* Parsers ask for what they need. Once Linux guesses too, a busy FUSE source drops small prefetches. */
     posix_fadvise(source->fd, 0, 0, POSIX_FADV_RANDOM);
 
@@ -106,6 +126,8 @@ Source *source_open(Arena *arena, const char *path, const char *name)
         source->mapping = mapping_open(source->fd, (size_t)source->stat.st_size);
         if (!source->mapping)
             refuse_errno("cannot map %s into memory", name);
+        if (within_budget && source->stat.st_size > LONG_STEP)
+            open_apart_from_mapping(source);
     }
     if (!within_budget)
         close_descriptor(source);
@@ -126,6 +148,20 @@ const char *source_path(const Source *source)
 const struct stat *source_stat(const Source *source)
 {
     return &source->stat;
+}
+
+const Identity *source_identity(const Source *source)
+{
+    return &source->identity;
+}
+
+uint64_t source_fingerprint(const Source *source)
+{
+    const struct stat *file = &source->stat;
+    uint64_t facts[] = {source->identity.place, file->st_ino,          file->st_size,
+                        file->st_mtim.tv_sec,   file->st_mtim.tv_nsec, file->st_ctim.tv_sec,
+                        file->st_ctim.tv_nsec};
+    return hash_bytes(facts, sizeof facts);
 }
 
 Mapping *source_mapping(const Source *source)
@@ -197,12 +233,25 @@ bool source_read(Source *source, uint64_t offset, size_t size, void *out, Error 
     return read_exactly(fd, out, size, offset) || error_from_errno(error, "cannot read %s", source->name);
 }
 
+static void advise(const Source *source, uint64_t at, uint64_t end, uint64_t step)
+{
+    for (; at < end; at += step) {
+        uint64_t size = MIN(end - at, step);
+        if (source->fd >= 0)
+            posix_fadvise(source->fd, (off_t)at, (off_t)size, POSIX_FADV_WILLNEED);
+        else
+            madvise((char *)mapping_bytes(source->mapping) + at, size, MADV_WILLNEED);
+    }
+}
+
+/* Linux cuts a request down to the device's read-ahead. Long ones are tried first; the short ones fetch what
+ * is left. */
 void source_prefetch(const Source *source, uint64_t offset, uint64_t size)
 {
-    char *bytes = (char *)mapping_bytes(source->mapping);
-    uint64_t end = offset + size;
-    for (uint64_t at = offset - offset % (uint64_t)getpagesize(); at < end; at += PREFETCH_STEP)
-        madvise(bytes + at, end - at < PREFETCH_STEP ? end - at : PREFETCH_STEP, MADV_WILLNEED);
+    uint64_t start = offset - offset % (uint64_t)getpagesize();
+    if (size > SHORT_STEP)
+        advise(source, start, offset + size, LONG_STEP);
+    advise(source, start, offset + size, SHORT_STEP);
 }
 
 void source_populate(const Source *source, uint64_t offset, uint64_t size)

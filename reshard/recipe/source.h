@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "reshard/base/arena.h"
+#include "reshard/cache/identity.h"
 #include "reshard/recipe/mapping.h"
 
 typedef struct Source Source;
@@ -15,6 +16,11 @@ Source *source_open(Arena *arena, const char *path, const char *name);
 const char *source_name(const Source *source);
 const char *source_path(const Source *source);
 const struct stat *source_stat(const Source *source); /* as it was when opened */
+const Identity *source_identity(const Source *source);
+
+/* Differs for each version of each file. Where stat data identifies a file it is the same on every host, and
+ * elsewhere for as long as the file system stays mounted. */
+uint64_t source_fingerprint(const Source *source);
 
 /* Whether its path still leads to this very version. Thread-safe. */
 bool source_is_current(const Source *source);

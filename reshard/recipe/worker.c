@@ -6,6 +6,8 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "reshard/base/address_space.h"
+
 /* An order keeps its owner's plan in memory and its sources open, even deleted ones. */
 enum { MOST_OWNERS = 256 };
 
@@ -151,6 +153,7 @@ Worker *worker_open(Runtime *runtime, size_t capacity, bool humble, Error *error
         return worker;
     }
     error_from_errno(error, "cannot start a thread");
+    address_space_explain(error->message, sizeof error->message);
     free(worker);
     return NULL;
 }

@@ -1,7 +1,7 @@
 /* A thread that does jobs which no reader waits for, from a bounded queue. Private to this folder. */
 #pragma once
 
-#include "reshard/recipe/node.h"
+#include "reshard/recipe/nodes/node.h"
 
 /* Its failures concern no one: whoever needs the bytes will meet them again. */
 typedef void Job(Reading *reading, Range range);

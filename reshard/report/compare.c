@@ -1,22 +1,31 @@
 /* Two sources side by side. Whole tensors do not depend on the parallel sizes, so what is left to undo is the
- * padding of vocabularies, the order of fused rows, and, between families, the names. */
+ * padding of vocabularies, the order of fused rows, and, between families, the names. Optimizer state
+ * is laid out as its parameter is, so each kind of it is compared as a model of its own. */
 #include <inttypes.h>
 #include <sys/param.h>
 
-#include "reshard/convert/neutral.h"
-#include "reshard/convert/reorder.h"
+#include "reshard/base/pattern.h"
+#include "reshard/layout/hf/hf.h"
+#include "reshard/model/description.h"
+#include "reshard/model/wrappers.h"
+#include "reshard/pass/pass.h"
+#include "reshard/report/files.h"
 #include "reshard/report/measure.h"
+#include "reshard/report/saves.h"
 #include "reshard/report/survey.h"
+#include "reshard/tensor/reorder.h"
+#include "reshard/tree/steps.h"
 
 typedef struct {
     const char *name;
     const Logical *tensor;
-    const Param *param; /* NULL for scales and in the neutral form: neither padding nor fused rows */
+    const Param *param; /* NULL for scales and for canonical tensors: neither padding nor fused rows */
 } Weight;
 
 typedef struct {
     const char *letter;
     Checkpoint *checkpoint;
+    const char *key; /* of the optimizer state that is compared; NULL for the weights */
     VECTOR(const Weight *) weights;
     Map by_name;
 } Side;
@@ -24,7 +33,8 @@ typedef struct {
 typedef struct {
     Verifier *verifier;
     const DType *dtype;
-    Arena *scratch; /* cleared after each pair of tensors */
+    const char *prefix; /* of names in findings, as "exp_avg of " */
+    Arena *scratch;     /* cleared after each pair of tensors */
     Side sides[2];
 } Comparison;
 
@@ -48,21 +58,55 @@ static void add_group_scales(Arena *arena, Side *side, const ShardSet *set)
     }
 }
 
-static Side own_side(Arena *arena, const char *letter, Checkpoint *checkpoint)
+static const char MASTER[] = "the master copy";
+
+static const char *key_of(const State *state)
 {
-    Side side = {.letter = letter, .checkpoint = checkpoint};
-    FOR_EACH(param, checkpoint->model.params)
-        if ((*param)->whole && (*param)->cut.copies != COPIES_OWN)
-            add_weight(arena, &side, (Weight){(*param)->name, (*param)->whole, *param});
-    if (checkpoint->sets.count)
-        add_group_scales(arena, &side, checkpoint->sets.items[0]);
-    return side;
+    return object_text(state->key) ? object_text(state->key) : MASTER;
+}
+
+/* NULL if the param has none. An optimizer keeps no master copy of a float32 weight: it updates the weight
+ * itself. */
+static const Logical *compared_tensor(const Side *side, const Param *param)
+{
+    if (!side->key)
+        return param->value.whole;
+    const Param *owner = param_owner(param);
+    FOR_EACH(state, owner->state)
+        if (!strcmp(key_of(state), side->key))
+            return state->value.whole;
+    bool is_own_master =
+        owner->state.count && !strcmp(side->key, MASTER) && owner->value.whole->dtype == FLOAT32;
+    return is_own_master ? owner->value.whole : NULL;
+}
+
+static void add_own_weights(Arena *arena, Side *side)
+{
+    const Checkpoint *checkpoint = side->checkpoint;
+    if (checkpoint->model.sizes.mp > 1)
+        model_require_cuts(arena, &checkpoint->model);
+    const char **names = model_bare_names(arena, &checkpoint->model);
+    FOR_EACH(param, checkpoint->model.params) {
+        const Logical *tensor = compared_tensor(side, *param);
+        const char *name = names[(*param)->index];
+        if (tensor && (*param)->cut->copies != COPIES_OWN)
+            add_weight(arena, side, (Weight){name ? name : (*param)->name, tensor, *param});
+    }
+    if (checkpoint->model.templates.sets.count && !side->key)
+        add_group_scales(arena, side, checkpoint->model.templates.sets.items[0]);
 }
 
 /* A second name for a tensor is no tensor that the other side lacks. */
 static bool is_lacking(const Weight *weight, const Side *other)
 {
-    return !map_get(&other->by_name, weight->name) && !(weight->param && weight->param->tied);
+    if (map_get(&other->by_name, weight->name))
+        return false;
+    if (!weight->param)
+        return true;
+    FOR_EACH(alias, weight->param->aliases)
+        if (map_get(&other->by_name, (*alias)->name))
+            return false;
+    return !weight->param->tied;
 }
 
 static size_t count_lacking(const Side *side, const Side *other)
@@ -73,21 +117,23 @@ static size_t count_lacking(const Side *side, const Side *other)
     return count;
 }
 
-/* Changes the sides only if both have a neutral form. */
-static void take_neutral_forms(void *argument)
+/* Changes the sides only if both can be converted. */
+static void take_canonical_tensors(void *argument)
 {
     Comparison *comparison = argument;
     Arena *arena = comparison->verifier->arena;
-    Side neutral[2];
+    Side canonical[2];
     for (int i = 0; i < 2; i++) {
         const Side *side = &comparison->sides[i];
-        neutral[i] = (Side){.letter = side->letter, .checkpoint = side->checkpoint};
-        const char *other = comparison->sides[!i].checkpoint->family->name;
-        const Neutral *form = neutral_read(arena, side->checkpoint, other);
-        FOR_EACH(part, form->parts)
-            add_weight(arena, &neutral[i], (Weight){part->name, part->tensor, NULL});
+        canonical[i] = (Side){.letter = side->letter, .checkpoint = side->checkpoint, .key = side->key};
+        const char *other = comparison->sides[!i].checkpoint->model.family->name;
+        const Model *model = pass_canonical_tensors(arena, &side->checkpoint->model, other);
+        FOR_EACH(param, model->params)
+            if (compared_tensor(side, *param))
+                add_weight(arena, &canonical[i],
+                           (Weight){(*param)->name, compared_tensor(side, *param), NULL});
     }
-    memcpy(comparison->sides, neutral, sizeof neutral);
+    memcpy(comparison->sides, canonical, sizeof canonical);
 }
 
 static void match_names(Comparison *comparison)
@@ -97,10 +143,11 @@ static void match_names(Comparison *comparison)
     size_t lacking = count_lacking(a, b);
     if (!lacking && !count_lacking(b, a))
         return;
-    const char *problem = survey_attempt(comparison->verifier->arena, take_neutral_forms, comparison);
-    if (problem && a->checkpoint->family != b->checkpoint->family && 2 * lacking > a->weights.count)
+    const char *problem = survey_attempt(comparison->verifier->arena, take_canonical_tensors, comparison);
+    if (problem && strcmp(a->checkpoint->model.family->name, b->checkpoint->model.family->name) != 0 &&
+        2 * lacking > a->weights.count)
         refuse("A is a %s checkpoint and B a %s one, so they can be compared only by converting them: %s",
-               a->checkpoint->family->name, b->checkpoint->family->name, problem);
+               a->checkpoint->model.family->name, b->checkpoint->model.family->name, problem);
 }
 
 /* ---- Undoing layouts ---- */
@@ -111,32 +158,34 @@ static const char *qkv_layout(const Side *side)
     return layout ? layout : "";
 }
 
-/* How the tensor would be cut if its rows were in blocks, which tells whether it is fused, and of what. */
+/* How the tensor would be cut if its rows were in blocks, which shows whether it is fused, and of what. */
 static Cut cut_in_blocks(Arena *arena, const Side *side, const Param *param)
 {
     const Checkpoint *checkpoint = side->checkpoint;
-    Facts facts = checkpoint_facts(arena, checkpoint, checkpoint->family, &checkpoint->sizes);
+    Facts facts = model_facts(arena, &checkpoint->model);
     facts_give(&facts, "qkv", object_string(arena, "blocks"));
-    return cut_from_rule(param_rule(param, checkpoint->family, &facts), &facts, param->name,
-                         &param->whole->shape);
+    const Rule *rule = param_rule(param, checkpoint->model.family, &facts);
+    return rule ? *rule_cut(rule, &facts, param->name, &param->value.whole->shape) : cut_replicated;
 }
 
 /* A fused attention tensor as [head][Q, K, V][element], which is its pieces at one head a rank, in turn. */
-static const Logical *by_heads(Arena *arena, const Side *side, const Param *param, int64_t heads)
+static const Logical *by_heads(Arena *arena, const Side *side, const Weight *weight, int64_t heads)
 {
+    const Param *param = weight->param;
     Cut fused = cut_in_blocks(arena, side, param);
     if (!fused.unit || fused.section_count < 2)
-        return param->whole;
-    if (!heads || heads > MAX_RANKS || !cut_divides(&fused, &param->whole->shape, (int)heads))
+        return weight->tensor;
+    if (!heads || heads > MAX_RANKS || !cut_divides(&fused, &weight->tensor->shape, (int)heads))
         refuse("A and B lay out %s differently, and it takes the true number of heads to match them; give "
                "heads=",
                param->name);
     if (!strcmp(qkv_layout(side), "elements"))
-        return logical_shuffle(arena, param->whole, param->whole->shape.size[0] / heads / fused.section_count,
+        return logical_shuffle(arena, weight->tensor,
+                               weight->tensor->shape.size[0] / heads / fused.section_count,
                                fused.section_count);
     const Logical **pieces = NEW_ARRAY(arena, const Logical *, (size_t)heads);
     for (int head = 0; head < heads; head++)
-        pieces[head] = cut_piece(arena, &param->cut, param->whole, head, (int)heads);
+        pieces[head] = cut_piece(arena, param->cut, weight->tensor, head, (int)heads);
     return logical_join(arena, pieces, (size_t)heads, fused.axis);
 }
 
@@ -186,64 +235,183 @@ static void compare_weights(Comparison *comparison, const Weight *a, const Weigh
     Arena *scratch = comparison->scratch;
     const Side *sides = comparison->sides;
     const Logical *tensors[] = {a->tensor, b->tensor};
+    const char *name = arena_printf(scratch, "%s%s", comparison->prefix, a->name);
     if (a->param && strcmp(qkv_layout(&sides[0]), qkv_layout(&sides[1])) != 0) {
-        int64_t heads = MAX(a->param->cut.units, b->param->cut.units);
-        tensors[0] = by_heads(scratch, &sides[0], a->param, heads);
-        tensors[1] = by_heads(scratch, &sides[1], b->param, heads);
+        int64_t heads = MAX(a->param->cut->units, b->param->cut->units);
+        tensors[0] = by_heads(scratch, &sides[0], a, heads);
+        tensors[1] = by_heads(scratch, &sides[1], b, heads);
     }
-    if (a->param && a->param->cut.is_vocab &&
-        agree_but_on(&a->tensor->shape, b->tensor->shape, a->param->cut.axis))
-        remove_padding(comparison, a->name, tensors, a->param->cut.axis);
+    if (a->param && a->param->cut->is_vocab &&
+        agree_but_on(&a->tensor->shape, b->tensor->shape, a->param->cut->vocab_axis))
+        remove_padding(comparison, name, tensors, a->param->cut->vocab_axis);
 
     comparison->verifier->tensors++;
     if (shape_equal(&tensors[0]->shape, &tensors[1]->shape))
-        measure_difference(comparison->verifier, scratch, a->name,
+        measure_difference(comparison->verifier, scratch, name,
                            rounded(scratch, tensors[0], comparison->dtype),
                            rounded(scratch, tensors[1], comparison->dtype));
     else
-        verifier_report(comparison->verifier, "%s has shape %s in A but %s in B", a->name,
+        verifier_report(comparison->verifier, "%s has shape %s in A but %s in B", name,
                         shape_text(scratch, &tensors[0]->shape), shape_text(scratch, &tensors[1]->shape));
     arena_clear(scratch);
 }
 
-static void compare_checkpoints(Verifier *verifier, Checkpoint *a, Checkpoint *b, const DType *dtype)
+/* FSDP saves a tied matrix under each of its names, and save_pretrained() under one. */
+static bool is_omitted_alias(const Comparison *comparison, const Weight *weight, const Side *side,
+                             const Side *other)
 {
-    Arena *arena = verifier->arena;
-    Comparison comparison = {
-        verifier, dtype, arena_child(arena), {own_side(arena, "A", a), own_side(arena, "B", b)}};
-    match_names(&comparison);
-    const Side *sides = comparison.sides;
+    const Logical *tensor = weight->tensor;
+    const Description *description = other->checkpoint->model.description;
+    if (tensor->shape.axes < 2 || !description || other->checkpoint->reader != &hf_reader)
+        return false;
+    const char *embeddings = object_text(facts_get(&other->checkpoint->facts, "$embedding_names"));
+    const Object *ties = object_get(description->config->content, "tie_word_embeddings");
+    FOR_EACH(entry, side->weights) {
+        const Logical *owner = (*entry)->tensor;
+        bool may_be_tied = embeddings && (!ties || value_is_true(ties)) &&
+                           (pattern_match(embeddings, (*entry)->name, NULL) ||
+                            pattern_match(embeddings, weight->name, NULL));
+        if (may_be_tied && owner->dtype == tensor->dtype && shape_equal(&owner->shape, &tensor->shape) &&
+            map_get(&other->by_name, (*entry)->name) &&
+            measure_equal(comparison->verifier, comparison->scratch, tensor, owner))
+            return true;
+    }
+    return false;
+}
+
+static void compare_sides(Comparison *comparison)
+{
+    Verifier *verifier = comparison->verifier;
+    Side *sides = comparison->sides;
+    comparison->scratch = arena_child(verifier->arena);
+    for (int i = 0; i < 2; i++)
+        add_own_weights(verifier->arena, &sides[i]);
+    match_names(comparison);
     uint64_t bytes = 0;
     for (int i = 0; i < 2; i++) {
         FOR_EACH(weight, sides[i].weights) {
             bytes += (uint64_t)shape_elements(&(*weight)->tensor->shape) * (*weight)->tensor->dtype->size;
-            if (is_lacking(*weight, &sides[!i]))
-                verifier_report(verifier, "%s is only in %s", (*weight)->name, sides[i].letter);
+            if (is_lacking(*weight, &sides[!i]) &&
+                !is_omitted_alias(comparison, *weight, &sides[i], &sides[!i]))
+                verifier_report(verifier, "%s%s is only in %s", comparison->prefix, (*weight)->name,
+                                sides[i].letter);
         }
     }
     verifier->expect(verifier->context, bytes);
     FOR_EACH(weight, sides[0].weights)
         if (map_get(&sides[1].by_name, (*weight)->name))
-            compare_weights(&comparison, *weight, map_get(&sides[1].by_name, (*weight)->name));
+            compare_weights(comparison, *weight, map_get(&sides[1].by_name, (*weight)->name));
 }
 
-static const Folder *newest_folder(Arena *arena, const Engine *engine)
+/* ---- Optimizer state ---- */
+
+/* Makes the side compare one kind of state. Returns whether it has any. */
+static bool take_state(Side *side, const char *key)
+{
+    side->key = key;
+    FOR_EACH(param, side->checkpoint->model.params)
+        if (compared_tensor(side, *param))
+            return true;
+    return false;
+}
+
+static void compare_state(Verifier *verifier, const Side *sides, const char *key)
+{
+    Comparison comparison = {verifier, .prefix = arena_printf(verifier->arena, "%s of ", key),
+                             .sides = {sides[0], sides[1]}};
+    bool in_a = take_state(&comparison.sides[0], key);
+    bool in_b = take_state(&comparison.sides[1], key);
+    if (in_a && in_b)
+        compare_sides(&comparison);
+    else
+        verifier_report(verifier, "%s of the optimizer is only in %s", key, sides[in_b].letter);
+}
+
+static Strings keys_of(Arena *arena, const Side *sides)
+{
+    Strings keys = {0};
+    for (int i = 0; i < 2; i++)
+        FOR_EACH(param, sides[i].checkpoint->model.params)
+            FOR_EACH(state, (*param)->state)
+                if (!strings_contain(&keys, key_of(state)))
+                    PUSH(arena, keys, key_of(state));
+    return keys;
+}
+
+static void compare_optimizers(Verifier *verifier, const Side *sides)
+{
+    Arena *arena = verifier->arena;
+    const Checkpoint *a = sides[0].checkpoint;
+    const Checkpoint *b = sides[1].checkpoint;
+    if (!a->optimizer && !b->optimizer) {
+        Doubts doubts = {0};
+        doubts_add(arena, &doubts,
+                   "neither A nor B has optimizer state that ckptfs can read, so optimizer=keep compares "
+                   "none; leave that option out");
+        verifier_raise(verifier, &doubts, a->folder->site->options->source.strict);
+        return;
+    }
+    if (!a->optimizer || !b->optimizer) {
+        verifier_report(verifier, "optimizer state is only in %s", sides[!a->optimizer].letter);
+        return;
+    }
+    int64_t steps[] = {saves_step(arena, a), saves_step(arena, b)};
+    if (steps[0] != steps[1] && MIN(steps[0], steps[1]) >= 0)
+        verifier_report(verifier, "the optimizer is at step %" PRId64 " in A but at step %" PRId64 " in B",
+                        steps[0], steps[1]);
+    Strings keys = keys_of(arena, sides);
+    FOR_EACH(key, keys)
+        compare_state(verifier, sides, *key);
+}
+
+/* ---- Sources ---- */
+
+static const Folder *newest_folder(Arena *arena, const Engine *engine, bool with_optimizer)
 {
     const Site *site = survey_site(engine);
     const char *newest = survey_newest(arena, site);
-    Survey survey = survey_tag(arena, site, newest ? newest : "", false);
+    if (survey_is_inner_model(arena, site, newest))
+        refuse("%s holds a model that ckptfs does not know, and %s/ is another one inside it; describe the "
+               "outer model with family= or rules=FILE, or give the inner one's folder",
+               site->root, newest);
+    if (newest)
+        step_require_one_model(arena, survey_list(arena, site, ""), newest);
+    Survey survey = survey_tag(arena, site, newest ? newest : "", with_optimizer);
     if (survey.problem)
         refuse("%s: %s", site->root, survey.problem);
+    FOR_EACH(checkpoint, survey.folder->checkpoints)
+        if ((*checkpoint)->model.optimizer_problem)
+            refuse("%s: %s; or compare the weights alone, without optimizer=keep", site->root,
+                   (*checkpoint)->model.optimizer_problem);
     return survey.folder;
 }
 
-void verify_same(Verifier *verifier, const Engine *a, const Engine *b, const DType *dtype)
+/* After the comparison, which has summed most records on its way. */
+static void check_side(Verifier *verifier, const char *letter, const Folder *folder)
 {
-    const Folder *first = newest_folder(verifier->arena, a);
-    const Folder *second = newest_folder(verifier->arena, b);
+    verifier->side = letter;
+    verifier_raise(verifier, &folder->doubts, folder->site->options->source.strict);
+    files_check_opened(&(FileCheck){verifier, verifier->arena, .crcs_only = true}, folder, NULL);
+    FOR_EACH(checkpoint, folder->checkpoints)
+        if (folder->with_optimizer)
+            saves_check(verifier, verifier->arena, *checkpoint);
+    verifier->side = NULL;
+}
+
+void verify_same(Verifier *verifier, const Engine *a, const Engine *b, Likeness likeness)
+{
+    const Folder *first = newest_folder(verifier->arena, a, likeness.with_optimizer);
+    const Folder *second = newest_folder(verifier->arena, b, likeness.with_optimizer);
     if (first->checkpoints.count != second->checkpoints.count)
         refuse("%s holds %zu checkpoints and %s holds %zu; put those to compare in folders of their own",
                first->path, first->checkpoints.count, second->path, second->checkpoints.count);
-    for (size_t i = 0; i < first->checkpoints.count; i++)
-        compare_checkpoints(verifier, first->checkpoints.items[i], second->checkpoints.items[i], dtype);
+    for (size_t i = 0; i < first->checkpoints.count; i++) {
+        Side sides[] = {{"A", .checkpoint = first->checkpoints.items[i]},
+                        {"B", .checkpoint = second->checkpoints.items[i]}};
+        compare_sides(&(Comparison){verifier, likeness.dtype, "", .sides = {sides[0], sides[1]}});
+        if (likeness.with_optimizer)
+            compare_optimizers(verifier, sides);
+    }
+    check_side(verifier, "A", first);
+    check_side(verifier, "B", second);
 }

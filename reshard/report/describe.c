@@ -1,7 +1,11 @@
 #include "reshard/report/describe.h"
 
+#include "reshard/layout/peft/peft.h"
+#include "reshard/report/suggest.h"
 #include "reshard/report/survey.h"
-#include "reshard/view/plan.h"
+#include "reshard/tree/planning.h"
+#include "reshard/tree/steps.h"
+#include "reshard/tree/unread.h"
 
 void describe_text(Arena *arena, Object *entry, const char *key, const char *text)
 {
@@ -25,15 +29,21 @@ void describe_type(Arena *arena, Object *entry, const DType *dtype, const char *
 
 /* ---- One checkpoint ---- */
 
+static bool has_whole(const Param *param)
+{
+    return param->value.whole && (param->cut != &cut_unknown || param->ranks == 1);
+}
+
 static Object *describe_param(Arena *arena, const Param *param)
 {
     Object *entry = object_container(arena, OBJECT_DICT);
     describe_text(arena, entry, "name", param->name);
-    if (param->whole)
-        describe_type(arena, entry, param->whole->dtype, "shape", &param->whole->shape);
-    else
-        describe_type(arena, entry, param->pieces[0]->dtype, "rank_shape", &param->pieces[0]->shape);
-    describe_text(arena, entry, "rule", param->whole ? cut_text(arena, &param->cut) : NULL);
+    if (has_whole(param))
+        describe_type(arena, entry, param->value.whole->dtype, "shape", &param->value.whole->shape);
+    if (param->cut == &cut_unknown || !param->value.whole)
+        describe_type(arena, entry, param->value.pieces[0]->dtype, "rank_shape",
+                      &param->value.pieces[0]->shape);
+    describe_text(arena, entry, "rule", param->cut != &cut_unknown ? cut_text(arena, param->cut) : NULL);
     if (param->rule)
         describe_text(arena, entry, "rule_at", param->rule->place);
     if (param->tied)
@@ -48,12 +58,12 @@ static void describe_model(Arena *arena, Object *entry, const Model *model)
     bool counted = true;
     FOR_EACH(each, model->params) {
         const Param *param = *each;
-        if (!param->whole && !(param->pieces && param->pieces[0]))
+        if (!param->value.whole && !(param->value.pieces && param->value.pieces[0]))
             continue;
         object_append(arena, tensors, describe_param(arena, param));
-        counted = counted && param->whole &&
-                  (param->tied ||
-                   !__builtin_add_overflow(parameters, shape_elements(&param->whole->shape), &parameters));
+        counted = counted && has_whole(param) &&
+                  (param->tied || !__builtin_add_overflow(
+                                      parameters, shape_elements(&param->value.whole->shape), &parameters));
     }
     object_set(arena, entry, "parameters",
                counted && parameters ? object_int(arena, parameters) : object_none(arena));
@@ -86,9 +96,9 @@ static void describe_sizes(Arena *arena, Object *entry, const Grid *grid)
 static Object *describe_checkpoint(Arena *arena, Checkpoint *checkpoint, const View *view, bool understood)
 {
     Object *entry = object_container(arena, OBJECT_DICT);
-    describe_text(arena, entry, "family", checkpoint->family ? checkpoint->family->name : NULL);
-    describe_text(arena, entry, "layout", checkpoint->layout->name);
-    describe_sizes(arena, entry, &checkpoint->sizes);
+    describe_text(arena, entry, "family", checkpoint->model.family ? checkpoint->model.family->name : NULL);
+    describe_text(arena, entry, "layout", checkpoint->reader->name);
+    describe_sizes(arena, entry, &checkpoint->model.sizes);
     describe_text(arena, entry, "optimizer", checkpoint->optimizer);
     if (understood) {
         describe_facts(arena, entry, checkpoint);
@@ -110,24 +120,52 @@ typedef struct {
     const char *tag;
     const Folder *folder;
     Object *notices;
+    Doubts doubts;
 } Inspection;
 
 static void find_newest(void *argument)
 {
     Inspection *inspection = argument;
-    const char *newest = survey_newest(inspection->arena, inspection->site);
+    Arena *arena = inspection->arena;
+    const char *newest = survey_newest(arena, inspection->site);
     inspection->tag = newest ? newest : inspection->tag;
+    if (survey_is_inner_model(arena, inspection->site, newest))
+        object_append(
+            arena, inspection->notices,
+            object_string(
+                arena,
+                arena_printf(arena, "this describes %s/, which lies inside a model that ckptfs does not know",
+                             newest)));
+}
+
+static void require_one_model(void *argument)
+{
+    const Inspection *inspection = argument;
+    step_require_one_model(inspection->arena, survey_list(inspection->arena, inspection->site, ""),
+                           inspection->tag);
+}
+
+static void require_cuts(void *argument)
+{
+    const Inspection *inspection = argument;
+    FOR_EACH(checkpoint, inspection->folder->checkpoints)
+        model_require_cuts(inspection->arena, &(*checkpoint)->model);
 }
 
 /* What a mount does before it detaches: it plans the view, and lays out one shard. */
 static void try_view(void *argument)
 {
-    const Inspection *inspection = argument;
+    Inspection *inspection = argument;
     Arena *arena = inspection->arena;
+    Doubts *doubts = &inspection->doubts;
     FOR_EACH(checkpoint, inspection->folder->checkpoints) {
         const Plan *plan = plan_make(arena, *checkpoint, inspection->view, inspection->folder->path);
         FOR_EACH(notice, plan->notices)
             object_append(arena, inspection->notices, object_string(arena, *notice));
+        FOR_EACH(doubt, plan->doubts)
+            doubts_add(arena, doubts, "%s", *doubt);
+        unread_doubt(arena, inspection->folder, inspection->view, plan, doubts);
+        unread_doubt_around(arena, inspection->folder, plan, doubts);
         FOR_EACH(file, plan->files) {
             if (file->rank) {
                 file->build(arena, file);
@@ -150,7 +188,7 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     const Site *site = survey_site(engine);
     Strings tags = survey_tags(arena, site);
     Inspection inspection = {
-        arena, site, view, tags.items[tags.count - 1], NULL, object_container(arena, OBJECT_LIST)};
+        arena, site, view, tags.items[tags.count - 1], NULL, object_container(arena, OBJECT_LIST), {0}};
     const char *refusal = survey_attempt(arena, find_newest, &inspection);
 
     Survey survey = survey_tag(arena, site, inspection.tag, !view->drop_optimizer);
@@ -160,7 +198,21 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
         survey = weights.problem ? survey : weights;
     }
     inspection.folder = survey.folder;
+    inspection.doubts = survey.folder->doubts;
+    const char *several = survey_attempt(arena, require_one_model, &inspection);
+    if (several && !*view->as)
+        object_append(arena, inspection.notices,
+                      object_string(arena, arena_printf(arena, "as= needs one model: %s", several)));
+    refusal = refusal || !*view->as ? refusal : several;
     refusal = refusal ? refusal : survey_attempt(arena, try_view, &inspection);
+    const char *uncovered = refusal ? NULL : survey_attempt(arena, require_cuts, &inspection);
+    if (uncovered)
+        object_append(arena, inspection.notices,
+                      object_string(arena, arena_printf(arena, "mp= cannot change: %s", uncovered)));
+    Error error;
+    if (!refusal && site->options->source.strict && inspection.doubts.count &&
+        !doubt_raise(true, &error, "%s", inspection.doubts.items[0]))
+        refusal = error.message;
 
     Object *report = object_container(arena, OBJECT_DICT);
     describe_text(arena, report, "source", site->root);
@@ -171,8 +223,40 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     object_set(arena, report, "bytes", object_int(arena, stored_bytes(survey.folder)));
     describe_text(arena, report, "refusal", refusal);
     object_set(arena, report, "notices", inspection.notices);
+    Object *doubts = describe_container(arena, report, "doubts", OBJECT_LIST);
+    FOR_EACH(doubt, inspection.doubts)
+        object_append(arena, doubts, object_string(arena, *doubt));
     Object *checkpoints = describe_container(arena, report, "checkpoints", OBJECT_LIST);
     FOR_EACH(checkpoint, survey.folder->checkpoints)
         object_append(arena, checkpoints, describe_checkpoint(arena, *checkpoint, view, !survey.problem));
+    const Folder *folder = survey.folder;
+    bool is_adapter = folder->checkpoints.count && folder->checkpoints.items[0]->reader == &peft_reader;
+    bool suggests = (!refusal || is_adapter) && !site->options->has_view;
+    /* as= would show the model at the root, and not the tag that is described here. */
+    bool converts = suggests && !several && !survey_is_inner_model(arena, site, inspection.tag);
+    object_set(arena, report, "views",
+               suggests ? suggest_views(arena, folder->checkpoints.items[0], converts)
+                        : object_container(arena, OBJECT_LIST));
     return report;
+}
+
+typedef struct {
+    Arena *arena;
+    const Engine *engine;
+    const View *view;
+    Object *views;
+} ViewSearch;
+
+static void find_views(void *argument)
+{
+    ViewSearch *search = argument;
+    search->views = object_get(describe_source(search->arena, search->engine, search->view), "views");
+}
+
+Object *describe_views(Arena *arena, const Engine *engine, const View *view)
+{
+    ViewSearch search = {arena, engine, view, object_container(arena, OBJECT_LIST)};
+    if (engine)
+        survey_attempt(arena, find_views, &search);
+    return search.views;
 }

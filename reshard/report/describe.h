@@ -2,12 +2,15 @@
  */
 #pragma once
 
-#include "reshard/engine.h"
 #include "reshard/format/object.h"
+#include "reshard/tree/engine.h"
 
 /* The tags, and the newest one in full. Why a mount of `view` would be refused is part of the document, so
  * this refuses only a source with no shards at all. */
 Object *describe_source(Arena *arena, const Engine *engine, const View *view);
+
+/* Only its "views". There are none if the source holds no model, or if `engine` is NULL. */
+Object *describe_views(Arena *arena, const Engine *engine, const View *view);
 
 /* The tree of one file of torch.save or safetensors. */
 Object *describe_file(Arena *arena, const char *path);

@@ -2,9 +2,9 @@
  */
 #include <math.h>
 
-#include "reshard/family/expr.h"
 #include "reshard/report/describe.h"
 #include "reshard/report/survey.h"
+#include "reshard/rules/expr.h"
 
 enum { DEEPEST = 32, LONGEST_TEXT = 200, MOST_SCALARS = 16 };
 

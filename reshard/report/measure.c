@@ -16,14 +16,24 @@ enum { CHUNK_ELEMENTS = 1 << 18 };
 void verifier_report(Verifier *verifier, const char *format, ...)
 {
     char text[sizeof(Error)];
+    size_t used = verifier->side ? (size_t)snprintf(text, sizeof text, "in %s, ", verifier->side) : 0;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    vsnprintf(text + used, sizeof text - used, format, arguments);
     va_end(arguments);
     if (map_get(&verifier->findings, text))
         return;
     map_set(verifier->arena, &verifier->findings, text, verifier);
     verifier->found(verifier->context, text);
+}
+
+void verifier_raise(Verifier *verifier, const Doubts *doubts, bool strict)
+{
+    FOR_EACH(doubt, *doubts) {
+        Error error;
+        if (!doubt_raise(strict, &error, "%s", *doubt))
+            verifier_report(verifier, "%s", error.message);
+    }
 }
 
 /* ---- Elements ---- */
@@ -108,12 +118,21 @@ static long double value_at(const void *elements, size_t index, const DType *dty
     return dtype->name[0] == 'u' ? (long double)bits : (long double)((int64_t)(bits << unused) >> unused);
 }
 
+bool measure_count(Arena *arena, const Tensor *tensor, int64_t *count)
+{
+    if (shape_elements(&tensor->shape) != 1 || !has_values(tensor->dtype))
+        return false;
+    const char *bytes = recipe_load(arena, logical_bytes(arena, logical_stored(arena, tensor)));
+    return object_integer(object_float(arena, (double)value_at(bytes, 0, tensor->dtype)), count);
+}
+
 /* ---- A pass ---- */
 
 typedef struct {
     uint64_t nans, infinities;
     uint64_t unequal;
-    double largest; /* difference */
+    double largest;    /* difference */
+    double squares[2]; /* of the first tensor's values, and of the differences */
 } Tally;
 
 typedef struct Measurement Measurement;
@@ -123,6 +142,7 @@ struct Measurement {
     void (*count)(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally);
     const Logical *tensors[2]; /* the second may be NULL */
     Readable bytes[2];
+    Audit *audits[2]; /* sum the records on the way, for measure_records() */
     uint64_t elements;
 
     pthread_mutex_t lock;
@@ -145,8 +165,9 @@ static void measure_chunk(void *context, size_t index)
     for (int i = 0; read && i < 2 && measurement->tensors[i]; i++) {
         size_t size = measurement->tensors[i]->dtype->size;
         data[i] = malloc(elements * size);
-        read = data[i] ? recipe_copy(verifier->runtime, &measurement->bytes[i], first * size, elements * size,
-                                     data[i], &error)
+        read = data[i] ? audit_range(measurement->audits[i], first * size, elements * size, &error) &&
+                             recipe_copy(verifier->runtime, &measurement->bytes[i], first * size,
+                                         elements * size, data[i], &error)
                        : error_set(&error, ENOMEM, "out of memory");
         verifier->advance(verifier->context, elements * size);
     }
@@ -160,8 +181,11 @@ static void measure_chunk(void *context, size_t index)
 
     pthread_mutex_lock(&measurement->lock);
     Tally *sum = &measurement->tally;
-    *sum = (Tally){sum->nans + tally.nans, sum->infinities + tally.infinities, sum->unequal + tally.unequal,
-                   fmax(sum->largest, tally.largest)};
+    *sum = (Tally){sum->nans + tally.nans,
+                   sum->infinities + tally.infinities,
+                   sum->unequal + tally.unequal,
+                   fmax(sum->largest, tally.largest),
+                   {sum->squares[0] + tally.squares[0], sum->squares[1] + tally.squares[1]}};
     pthread_mutex_unlock(&measurement->lock);
 }
 
@@ -173,21 +197,31 @@ static bool report_failure(Verifier *verifier, const Error *error)
     return false;
 }
 
+static void close_audit(void *audit)
+{
+    audit_close(audit);
+}
+
+/* Leaves a failure in the measurement. */
 static bool measure(Measurement *measurement, Arena *scratch)
 {
     measurement->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     measurement->elements = (uint64_t)shape_elements(&measurement->tensors[0]->shape);
-    for (int i = 0; i < 2 && measurement->tensors[i]; i++)
-        measurement->bytes[i].recipe = logical_bytes(scratch, measurement->tensors[i]);
+    for (int i = 0; i < 2 && measurement->tensors[i]; i++) {
+        const Recipe *bytes = measurement->bytes[i].recipe = logical_bytes(scratch, measurement->tensors[i]);
+        measurement->audits[i] = audit_open(measurement->verifier->sums, bytes, &measurement->error);
+        if (!measurement->audits[i])
+            refuse_with(&measurement->error);
+        arena_defer(scratch, close_audit, measurement->audits[i]);
+    }
     kernel_parallel_for(howmany(measurement->elements, CHUNK_ELEMENTS), measure_chunk, measurement);
-    return !measurement->failed || report_failure(measurement->verifier, &measurement->error);
+    return !measurement->failed;
 }
 
 bool measure_records(Verifier *verifier, const Recipe *recipe)
 {
     Error error;
-    return recipe_check_records(verifier->runtime, &(Readable){.recipe = recipe}, &error) ||
-           report_failure(verifier, &error);
+    return !recipe || audit_recipe(verifier->sums, recipe, &error) || report_failure(verifier, &error);
 }
 
 static void count_special(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
@@ -205,11 +239,17 @@ static void count_special(const Measurement *measurement, void *const data[2], s
     }
 }
 
-bool measure_finite(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
+bool measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
 {
     Measurement measurement = {verifier, count_special, .tensors = {tensor}};
-    if (!measure(&measurement, scratch))
-        return false;
+    bool read = measure(&measurement, scratch);
+    verifier->tensors++;
+    /* Values are worth a word only if their bytes are the ones that were saved. */
+    Error error;
+    if (!audit_finish(measurement.audits[0], &error))
+        return report_failure(verifier, &error);
+    if (!read)
+        return report_failure(verifier, &measurement.error);
     const Tally *tally = &measurement.tally;
     if (tally->nans || tally->infinities)
         verifier_report(verifier, "%s has %" PRIu64 " NaN and %" PRIu64 " infinite values among %" PRIu64,
@@ -239,6 +279,12 @@ static void count_unequal(const Measurement *measurement, void *const data[2], s
     }
 }
 
+bool measure_equal(Verifier *verifier, Arena *scratch, const Logical *a, const Logical *b)
+{
+    Measurement measurement = {verifier, count_unequal, .tensors = {a, b}};
+    return measure(&measurement, scratch) && !measurement.tally.unequal;
+}
+
 bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, const Logical *a,
                         const Logical *b)
 {
@@ -250,7 +296,7 @@ bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, co
     }
     Measurement measurement = {verifier, count_unequal, .tensors = {a, b}};
     if (!measure(&measurement, scratch))
-        return false;
+        return report_failure(verifier, &measurement.error);
     const Tally *tally = &measurement.tally;
     if (tally->unequal)
         verifier_report(verifier, "%s differs in %" PRIu64 " of %" PRIu64 " values%s%s", name, tally->unequal,
@@ -258,4 +304,31 @@ bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, co
                         has_values(a->dtype) ? arena_printf(scratch, ", by up to %.3g", tally->largest) : "",
                         types);
     return !tally->unequal;
+}
+
+static void count_error(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
+{
+    KernelFloat types[] = {kernel_float(measurement->tensors[0]->dtype),
+                           kernel_float(measurement->tensors[1]->dtype)};
+    for (size_t i = 0; i < elements; i++) {
+        double value = kernel_float_load(data[0], i, types[0]);
+        double difference = fabs(kernel_float_load(data[1], i, types[1]) - value);
+        tally->squares[0] += value * value;
+        tally->squares[1] += difference * difference;
+        tally->largest = MAX(tally->largest, difference);
+    }
+}
+
+void measure_error(Verifier *verifier, Arena *scratch, const char *name, const Logical *exact,
+                   const Logical *rounded)
+{
+    Measurement measurement = {verifier, count_error, .tensors = {exact, rounded}};
+    if (!measure(&measurement, scratch)) {
+        report_failure(verifier, &measurement.error);
+        return;
+    }
+    const Tally *tally = &measurement.tally;
+    double relative = tally->squares[0] > 0 ? sqrt(tally->squares[1] / tally->squares[0]) : 0;
+    verifier->measured(verifier->context, arena_printf(scratch, "%s: error %.3f%% RMS, %.3g at most", name,
+                                                       100 * relative, tally->largest));
 }

@@ -2,15 +2,27 @@
  * read included, under `name`, and returns whether all was well. */
 #pragma once
 
-#include "reshard/model/logical.h"
 #include "reshard/report/verify.h"
+#include "reshard/tensor/logical.h"
 
-/* The CRCs of the source records behind a recipe. */
+/* The CRCs of the source records behind a recipe, which may be NULL. Reads only what the other functions have
+ * not yet read of them. */
 bool measure_records(Verifier *verifier, const Recipe *recipe);
 
-/* NaNs and infinities. */
-bool measure_finite(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor);
+/* Its records and, if they are sound, its NaNs and infinities. */
+bool measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor);
 
 /* Two tensors of one shape, by value: a NaN equals a NaN, and the two zeros are one. */
 bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, const Logical *a,
                         const Logical *b);
+
+/* The same for tensors of one type, but it reports nothing. */
+bool measure_equal(Verifier *verifier, Arena *scratch, const Logical *a, const Logical *b);
+
+/* Whether the tensor is one whole number; if so, stores it. Reports nothing, but refuses a damaged record. */
+bool measure_count(Arena *arena, const Tensor *tensor, int64_t *count);
+
+/* Tells how far `rounded` lies from `exact`: as a share of the latter's root mean square, and at most. Both
+ * have a type that the kernels compute in. */
+void measure_error(Verifier *verifier, Arena *scratch, const char *name, const Logical *exact,
+                   const Logical *rounded);

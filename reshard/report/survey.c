@@ -1,9 +1,10 @@
 #include "reshard/report/survey.h"
 
-#include <errno.h>
 #include <unistd.h>
 
-#include "reshard/family/pattern.h"
+#include "reshard/base/log.h"
+#include "reshard/base/pattern.h"
+#include "reshard/format/diagnose.h"
 #include "reshard/format/safetensors.h"
 #include "reshard/layout/layout.h"
 #include "reshard/tree/tree.h"
@@ -18,19 +19,19 @@ const Site *survey_site(const Engine *engine)
 const char *survey_attempt(Arena *arena, void (*work)(void *), void *argument)
 {
     Error error;
-    if (attempt(work, argument, &error))
+    if (attempt_nested(work, argument, &error))
         return NULL;
-    if (error.code == ENOMEM)
-        refuse_with(&error);
     return arena_strdup(arena, error.message);
 }
 
-static Folder *list_tag(Arena *arena, const Site *site, const char *tag)
+Folder *survey_list(Arena *arena, const Site *site, const char *relative)
 {
     Resolved resolved;
-    if (!site_resolve(arena, site, site->root, tag, &resolved))
-        refuse_errno("cannot open %s", path_join(arena, site->root, tag));
-    return folder_list(arena, site, resolved.path, tag);
+    if (!site_resolve(arena, site, site->root, relative, &resolved))
+        refuse_errno("cannot open %s", path_join(arena, site->root, relative));
+    Folder *folder = folder_list(arena, site, resolved.path, relative);
+    tree_set_needs(folder, &site->options->view);
+    return folder;
 }
 
 /* With no checkpoint to read, layouts_read() only looks for stray shards. */
@@ -44,7 +45,7 @@ static void look_for_shards(void *argument)
 
 static void add_tags(Arena *arena, const Site *site, const char *relative, int depth, Strings *tags)
 {
-    Folder *folder = list_tag(arena, site, relative);
+    Folder *folder = survey_list(arena, site, relative);
     if (survey_attempt(arena, look_for_shards, folder) || folder->checkpoints.count)
         PUSH(arena, *tags, relative);
     FOR_EACH(name, folder->names)
@@ -66,7 +67,13 @@ Strings survey_tags(Arena *arena, const Site *site)
 
 const char *survey_newest(Arena *arena, const Site *site)
 {
-    return tree_newest(arena, list_tag(arena, site, ""));
+    return tree_newest(arena, survey_list(arena, site, ""));
+}
+
+bool survey_is_inner_model(Arena *arena, const Site *site, const char *newest)
+{
+    const char *outer = tree_newest_tag(arena, survey_list(arena, site, ""));
+    return newest && (!outer || strcmp(outer, newest) != 0);
 }
 
 static void read_folder(void *argument)
@@ -75,13 +82,14 @@ static void read_folder(void *argument)
     layouts_find(folder);
     layouts_read(folder);
     if (!folder->checkpoints.count)
-        refuse("there is no checkpoint in %s; restore its shards, or mend the tracker", folder->path);
+        refuse("there is no checkpoint in %s; restore its shards, or fix the tracker", folder->path);
 }
 
 Survey survey_tag(Arena *arena, const Site *site, const char *tag, bool with_optimizer)
 {
-    Folder *folder = list_tag(arena, site, tag);
+    Folder *folder = survey_list(arena, site, tag);
     folder->with_optimizer = with_optimizer;
+    folder->needs.description = true;
     return (Survey){folder, survey_attempt(arena, read_folder, folder)};
 }
 
@@ -91,6 +99,49 @@ Object *survey_file(Arena *arena, Source *source)
     if (pattern_match("*.safetensors", source_name(source), NULL))
         return safetensors_read(arena, file, source_name(source));
     return torch_read(arena, file, source_name(source)).root;
+}
+
+bool survey_is_final_name(const char *name)
+{
+    for (const char *step = name; step; step = strchr(step + 1, '/')) {
+        const char *start = step + (*step == '/');
+        if (*start == '.' && strspn(start, ".") != strcspn(start, "/"))
+            return false;
+    }
+    return pattern_match("*.(pt|pth|bin|ckpt|pkl|tar|safetensors)", name, NULL);
+}
+
+typedef struct {
+    Arena *arena;
+    Source *source;
+    TorchRecords records;
+} RecordSearch;
+
+static void find_records(void *argument)
+{
+    RecordSearch *search = argument;
+    const Recipe *file = recipe_source(search->arena, search->source);
+    search->records = torch_records(search->arena, file, source_name(search->source));
+}
+
+TorchRecords survey_records(Arena *arena, Source *source)
+{
+    RecordSearch search = {.arena = arena, .source = source};
+    const char *problem = survey_attempt(arena, find_records, &search);
+    if (problem && survey_is_final_name(source_name(source)))
+        refuse("%s", problem);
+    if (problem)
+        log_notice("warning: %s", problem);
+    return search.records;
+}
+
+void survey_check_length(Arena *arena, Source *source)
+{
+    const char *name = source_name(source);
+    const Recipe *file = recipe_source(arena, source);
+    if (pattern_match("*.safetensors", name, NULL) && survey_is_final_name(name) &&
+        format_of(file) == FORMAT_SAFETENSORS)
+        safetensors_check_length(arena, file, name);
 }
 
 bool survey_is_file(const char *path)

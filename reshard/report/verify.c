@@ -2,146 +2,142 @@
  * is gone through for what that has left, such as optimizer state. */
 #include "reshard/report/verify.h"
 
-#include "reshard/family/pattern.h"
+#include "reshard/base/log.h"
 #include "reshard/model/extras.h"
+#include "reshard/plan/quantize.h"
+#include "reshard/report/files.h"
 #include "reshard/report/measure.h"
+#include "reshard/report/saves.h"
 #include "reshard/report/survey.h"
-
-static const char TENSOR_FILES[] = "*.(pt|pth|safetensors)";
+#include "reshard/tree/planning.h"
 
 typedef struct {
     Verifier *verifier;
     Arena *arena;
     Arena *scratch; /* cleared after each tensor */
-    Map done;       /* tensor objects and logical tensors by address, files by name */
-} Audit;
+    Map done;       /* tensor objects and logical tensors, by address */
+} TagCheck;
 
-static bool is_first_visit(Audit *audit, const void *address)
+static bool is_first_visit(TagCheck *check, const void *address)
 {
-    if (map_get_at(&audit->done, address))
+    if (map_get_at(&check->done, address))
         return false;
-    map_set_at(audit->arena, &audit->done, address, audit);
+    map_set_at(check->arena, &check->done, address, check);
     return true;
-}
-
-/* Values are worth a look only if their bytes are the ones that were saved. */
-static void check_tensor(Audit *audit, const char *name, const Logical *tensor)
-{
-    audit->verifier->tensors++;
-    if (measure_records(audit->verifier, logical_bytes(audit->scratch, tensor)))
-        measure_finite(audit->verifier, audit->scratch, name, tensor);
-    arena_clear(audit->scratch);
 }
 
 /* ---- The model ---- */
 
-static void compare_copies(Audit *audit, const Param *param)
+static void compare_copies(TagCheck *check, const Param *param)
 {
-    if (!param->pieces || param->cut.axis != NOT_CUT || param->cut.copies != COPIES_EQUAL)
+    if (!param->value.pieces || param->cut->axis != NOT_CUT || param->cut->copies != COPIES_EQUAL)
         return;
     for (int rank = 1; rank < param->ranks; rank++) {
-        const char *name = arena_printf(audit->scratch, "%s, a replica in %s and %s,", param->name,
+        const char *name = arena_printf(check->scratch, "%s, a replica in %s and %s,", param->name,
                                         param->files[0], param->files[rank]);
-        if (!measure_difference(audit->verifier, audit->scratch, name, param->pieces[0], param->pieces[rank]))
+        if (!measure_difference(check->verifier, check->scratch, name, param->value.pieces[0],
+                                param->value.pieces[rank]))
             return;
     }
 }
 
-static void check_model(Audit *audit, const Checkpoint *checkpoint, bool copies_differ)
+static void check_model(TagCheck *check, const Checkpoint *checkpoint, bool copies_differ)
 {
+    size_t uncovered = 0;
     FOR_EACH(each, checkpoint->model.params) {
         const Param *param = *each;
-        if (!param->whole || param->cut.copies == COPIES_OWN)
+        uncovered += param->cut == &cut_unknown && param->ranks > 1;
+        if (!param->value.whole || param->cut->copies == COPIES_OWN || param->cut == &cut_unknown)
             continue;
         for (int rank = 0; param->stored && rank < (copies_differ ? 1 : param->ranks); rank++)
-            is_first_visit(audit, object_as_tensor(param->stored[rank]));
-        if (!is_first_visit(audit, param->whole))
+            is_first_visit(check, object_as_tensor(param->stored[rank]));
+        if (!is_first_visit(check, param->value.whole))
             continue;
         if (copies_differ)
-            compare_copies(audit, param);
-        check_tensor(audit, arena_printf(audit->scratch, "%s of %s", param->name, checkpoint->folder->label),
-                     param->whole);
+            compare_copies(check, param);
+        const char *name = arena_printf(check->scratch, "%s of %s", param->name, checkpoint->folder->label);
+        measure_tensor(check->verifier, check->scratch, name, param->value.whole);
+        arena_clear(check->scratch);
     }
+    if (uncovered)
+        log_notice("warning: %s: no rule covers %zu of its tensors, so their pieces were not compared "
+                   "between ranks; describe them in rules=FILE",
+                   checkpoint->folder->label, uncovered);
 }
 
-/* Reading them is what compares their copies; their values are told with their files. */
-static void check_extras(Audit *audit, const Checkpoint *checkpoint, const ShardSet *set)
+/* Reading them is what compares their copies; their values are checked with their files. */
+static void check_extras(TagCheck *check, const Checkpoint *checkpoint, const ShardSet *set)
 {
     FOR_EACH(extra, set->extras) {
         if (extra->value && set->ranks > 1) {
-            const char *name = arena_printf(audit->scratch, "a tensor of %s", checkpoint->folder->label);
-            measure_difference(audit->verifier, audit->scratch, name, extra->value, extra->value);
-            arena_clear(audit->scratch);
+            const char *name = arena_printf(check->scratch, "a tensor of %s", checkpoint->folder->label);
+            measure_difference(check->verifier, check->scratch, name, extra->value, extra->value);
+            arena_clear(check->scratch);
         }
     }
 }
 
-/* ---- Files ---- */
+/* ---- The view ---- */
+
+static void measure_quantization(Verifier *verifier, Arena *scratch, const Plan *plan)
+{
+    uint64_t bytes = 0;
+    FOR_EACH(param, plan->model->params)
+        if (plan_codec(plan, *param))
+            bytes += (uint64_t)shape_elements(&(*param)->value.whole->shape) *
+                     ((*param)->value.whole->dtype->size + FLOAT32->size);
+    verifier->expect(verifier->context, bytes);
+    FOR_EACH(param, plan->model->params) {
+        const Codec *codec = plan_codec(plan, *param);
+        for (int rank = 0; codec && rank < plan->sizes.mp; rank++) {
+            const char *name = arena_printf(
+                scratch, "%s of %s%s as %s", (*param)->name, plan->model->label,
+                plan->sizes.mp > 1 ? arena_printf(scratch, " on rank %d", rank) : "", codec->name);
+            const Logical *rounded =
+                codec->decode(scratch, codec, plan_encode(scratch, plan, *param, rank), &plan->codec_options);
+            measure_error(verifier, scratch, name, plan_piece(scratch, plan, *param, rank), rounded);
+            arena_clear(scratch);
+        }
+    }
+}
 
 typedef struct {
-    Audit *audit;
-    const char *name;
-    const char *path; /* to open, if `root` is not parsed yet */
-    const Object *root;
-} File;
+    Verifier *verifier;
+    Arena *arena;
+    const Checkpoint *checkpoint;
+    Doubts *doubts;
+} Planning;
 
-/* An expanded tensor can have any number of elements, so its storage stands for it. */
-static const Logical *values_of(Arena *arena, const Tensor *tensor)
+static void try_view(void *argument)
 {
-    const Recipe *data = tensor->storage->data;
-    Shape held = {1, {(int64_t)(recipe_size(data) / tensor->dtype->size)}};
-    if (shape_elements(&tensor->shape) <= held.size[0])
-        return logical_stored(arena, tensor);
-    return logical_flat(arena, recipe_slice(arena, data, 0, (uint64_t)held.size[0] * tensor->dtype->size),
-                        tensor->dtype, &held);
+    const Planning *planning = argument;
+    const Folder *folder = planning->checkpoint->folder;
+    const Plan *plan =
+        plan_make(planning->arena, planning->checkpoint, &folder->site->options->view, folder->path);
+    FOR_EACH(doubt, plan->doubts)
+        doubts_add(planning->arena, planning->doubts, "%s", *doubt);
+    if (plan->view.quant)
+        measure_quantization(planning->verifier, arena_child(planning->arena), plan);
 }
 
-static bool check_object(void *context, Object *object, const char *path)
+/* Raises the doubts that a mount with the same options would. A view that cannot be made is no fault of the
+ * source.
+ */
+static void check_view(Verifier *verifier, Arena *arena, const Survey *survey)
 {
-    const File *file = context;
-    Audit *audit = file->audit;
-    if (object->kind == OBJECT_STORAGE)
-        measure_records(audit->verifier, object->data);
-    if (object->kind == OBJECT_TENSOR && is_first_visit(audit, object->tensor))
-        check_tensor(audit, arena_printf(audit->scratch, "%s of %s", *path ? path : "the tensor", file->name),
-                     values_of(audit->scratch, object->tensor));
-    return true;
-}
-
-static void walk_file(void *argument)
-{
-    File *file = argument;
-    Arena *arena = file->audit->arena;
-    if (!file->root)
-        file->root = survey_file(arena, source_open(arena, file->path, file->name));
-    object_walk(arena, file->root, check_object, file);
-}
-
-static void check_file(File file)
-{
-    Audit *audit = file.audit;
-    if (map_get(&audit->done, file.name))
-        return;
-    map_set(audit->arena, &audit->done, file.name, audit);
-    const char *problem = survey_attempt(audit->arena, walk_file, &file);
-    if (problem)
-        verifier_report(audit->verifier, "%s", problem);
-}
-
-static void check_files(Audit *audit, const Folder *folder)
-{
-    FOR_EACH(checkpoint, folder->checkpoints)
-        FOR_EACH(set, (*checkpoint)->sets)
-            for (const Shard *shard = (*set)->shards; shard < (*set)->shards + (*set)->ranks; shard++)
-                if (shard->source)
-                    check_file((File){audit, source_name(shard->source), NULL, shard->document.root});
-    FOR_EACH(source, folder->sources)
-        if (pattern_match(TENSOR_FILES, source_name(*source), NULL))
-            check_file((File){audit, source_name(*source), source_path(*source), NULL});
-    FOR_EACH(name, folder->names)
-        if (name->kind == NAME_FILE && name->name[0] != '.' && pattern_match(TENSOR_FILES, name->name, NULL))
-            check_file((File){audit, path_join(audit->arena, folder->relative, name->name),
-                              path_join(audit->arena, folder->path, name->name), NULL});
+    const Folder *folder = survey->folder;
+    Doubts doubts = {0};
+    FOR_EACH(doubt, folder->doubts)
+        doubts_add(arena, &doubts, "%s", *doubt);
+    FOR_EACH(checkpoint, folder->checkpoints) {
+        const char *problem =
+            survey->problem
+                ? NULL
+                : survey_attempt(arena, try_view, &(Planning){verifier, arena, *checkpoint, &doubts});
+        if (problem && folder->site->options->view.quant)
+            log_notice("warning: the error of quant= is not measured: %s", problem);
+    }
+    verifier_raise(verifier, &doubts, folder->site->options->source.strict);
 }
 
 /* ---- Tags ---- */
@@ -156,10 +152,13 @@ static Survey survey_leniently(Arena *arena, const Site *site, const char *tag)
     return survey_tag(arena, lenient, tag, false);
 }
 
-static void check_tag(Verifier *verifier, Arena *arena, const Site *site, const char *tag)
+static void check_tag(FileCheck *files, Arena *arena, const Site *site, const char *tag)
 {
-    Audit audit = {verifier, arena, arena_child(arena), {0}};
+    Verifier *verifier = files->verifier;
+    TagCheck check = {verifier, arena, arena_child(arena), {0}};
     Survey survey = survey_tag(arena, site, tag, !site->options->view.drop_optimizer);
+    if (survey.folder->cannot_keep_optimizer)
+        survey = survey_tag(arena, site, tag, false);
     bool copies_differ = false;
     if (survey.problem) {
         verifier_report(verifier, "%s", survey.problem);
@@ -167,6 +166,7 @@ static void check_tag(Verifier *verifier, Arena *arena, const Site *site, const 
         copies_differ = !second.problem && site->options->source.replicas == REPLICAS_CHECK;
         survey = second.problem ? survey : second;
     }
+    check_view(verifier, arena, &survey);
     uint64_t bytes = 0;
     FOR_EACH(source, survey.folder->sources)
         bytes += (uint64_t)source_stat(*source)->st_size;
@@ -175,11 +175,12 @@ static void check_tag(Verifier *verifier, Arena *arena, const Site *site, const 
     FOR_EACH(checkpoint, survey.folder->checkpoints) {
         if (survey.problem)
             break;
-        check_model(&audit, *checkpoint, copies_differ);
-        FOR_EACH(set, (*checkpoint)->sets)
-            check_extras(&audit, *checkpoint, *set);
+        check_model(&check, *checkpoint, copies_differ);
+        FOR_EACH(set, (*checkpoint)->model.templates.sets)
+            check_extras(&check, *checkpoint, *set);
+        saves_check(verifier, arena, *checkpoint);
     }
-    check_files(&audit, survey.folder);
+    files_check_opened(files, survey.folder, &check.done);
 }
 
 typedef struct {
@@ -205,16 +206,17 @@ void verify_source(Verifier *verifier, const Engine *engine)
     if (problem)
         verifier_report(verifier, "%s", problem);
     Arena *scratch = arena_child(arena);
+    FileCheck files = {verifier, .arena = arena};
     FOR_EACH(tag, tags) {
-        check_tag(verifier, scratch, site, *tag);
+        check_tag(&files, scratch, site, *tag);
         arena_clear(scratch);
     }
+    files_check_rest(&files, site);
 }
 
 void verify_file(Verifier *verifier, const char *path)
 {
     Arena *arena = verifier->arena;
-    Audit audit = {verifier, arena, arena_child(arena), {0}};
     verifier->expect(verifier->context, (uint64_t)source_stat(source_open(arena, path, path))->st_size);
-    check_file((File){&audit, path, path, NULL});
+    files_check_one(&(FileCheck){verifier, .arena = arena}, path);
 }

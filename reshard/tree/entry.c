@@ -1,11 +1,15 @@
 /* The files and folders that look-ups hand out. */
-#include "reshard/scan/access.h"
+#include <inttypes.h>
+
+#include "reshard/recipe/fingerprint.h"
+#include "reshard/store/access.h"
 #include "reshard/tree/tree.h"
 
 typedef struct {
     Entry entry;
     Item *_Atomic item; /* the one whose value this is */
     Source *source;     /* if it is a source file, passed through */
+    Entry *original;    /* if it is another entry under a narrower mode */
 } Held;
 
 void entry_retain(Entry *entry)
@@ -32,9 +36,11 @@ static void release_owner(void *entry)
 bool entry_is_current(Entry *entry)
 {
     Held *held = (Held *)entry;
+    if (held->original)
+        held = (Held *)held->original;
     Item *presentation = item_parent(held->item);
     if (presentation)
-        return scan_is_current(item_parent(presentation));
+        return scan_is_current_to_open(item_parent(presentation));
     if (!held->source || source_is_current(held->source))
         return true;
     item_forget(held->item);
@@ -48,6 +54,19 @@ static void set_size(Entry *entry, const Recipe *recipe)
     entry->stat.st_blocks = (entry->stat.st_size + 511) / 512;
 }
 
+/* Tools take equal sizes and times for equal bytes, yet other options, rules or tags can give a file other
+ * bytes under its sources' times. So the seconds are the sources', and the nanoseconds a fingerprint. */
+static void stamp(struct timespec *time, uint64_t fingerprint)
+{
+    time->tv_nsec = (long)(fingerprint % 1000000000);
+}
+
+/* The kernel checks a mode that it may have kept for a second. A new generation makes it look again. */
+static uint64_t generation_under(const struct stat *access, uint64_t generation)
+{
+    return generation ^ access_hash(access);
+}
+
 static Resolved resolve(Arena *arena, const Folder *folder, const char *path)
 {
     Resolved resolved;
@@ -58,15 +77,12 @@ static Resolved resolve(Arena *arena, const Folder *folder, const char *path)
 
 static void *make_virtual(Arena *arena, void *context)
 {
-    const VirtualFile *file = context;
-    const Folder *folder = file->plan->checkpoint->folder;
+    const Target *target = context;
+    const VirtualFile *file = target->virtual->file;
+    const Folder *folder = target->presentation->folder;
     Held *held = NEW(arena, Held);
     Entry *entry = &held->entry;
-    *entry = (Entry){.generation = folder_generation(folder),
-                     .rank = file->rank,
-                     .sources = file->sources,
-                     .is_tracker = file->is_tracker,
-                     .tag = file->rank ? folder->relative : NULL};
+    *entry = (Entry){.rank = file->rank, .sources = file->sources, .is_tracker = file->is_tracker};
     const Neighbour *origin = file->origin ? map_get(&folder->neighbours, file->origin) : NULL;
     if (origin && origin->source) {
         entry->stat = origin->access;
@@ -75,9 +91,12 @@ static void *make_virtual(Arena *arena, void *context)
         entry->stat = folder->access;
     }
     if (!entry->sources.count)
-        FOR_EACH(source, folder->sources)
-            PUSH(arena, entry->sources, source_name(*source));
+        entry->sources = target->presentation->source_names;
     set_size(entry, file->build(arena, file));
+    entry->generation = generation_under(&entry->stat, target->presentation->generation);
+    uint64_t fingerprint = recipe_fingerprint(entry->content.recipe);
+    stamp(&entry->stat.st_mtim, fingerprint);
+    stamp(&entry->stat.st_ctim, fingerprint);
     return held;
 }
 
@@ -94,7 +113,10 @@ static void *make_passed(Arena *arena, void *context)
         refuse("%s was replaced while it was being opened; try again", name);
     resolved.stat = *source_stat(held->source);
     access_merge(&entry->stat, &resolved);
-    entry->generation = source_generation(held->source);
+    entry->generation = generation_under(&entry->stat, source_generation(held->source));
+    stamp(&entry->stat.st_ctim, source_fingerprint(held->source));
+    if (source_identity(held->source)->place)
+        stamp(&entry->stat.st_mtim, source_fingerprint(held->source));
     entry->is_tracker = is_tracker_name(target->name->name);
     PUSH(arena, entry->sources, name);
     set_size(entry, recipe_cached(arena, recipe_source(arena, held->source)));
@@ -124,17 +146,69 @@ static Entry *get(Request *request, Item *parent, const char *key, void *(*make)
     return &held->entry;
 }
 
-Entry *tree_entry(Request *request, const Target *target)
+static Entry *get_passed(Request *request, const Target *target)
 {
-    if (target->virtual && target->virtual->file)
-        return get(request, target->presentation->item, target->virtual->path, make_virtual,
-                   target->virtual->file);
-    if (target->virtual || !target->name || target->name->kind == NAME_FOLDER)
-        return get(request, NULL, NULL, make_folder, target);
-
     const Folder *folder = target->scan.folder;
-    const char *key = arena_printf(request->arena, "file %zu %s %s/%s", strlen(folder->relative),
-                                   folder->relative, folder->path, target->name->name);
+    /* The folders on a link's way can be closed while its file stays as it is. */
+    Resolved resolved = resolve(request->arena, folder, target->name->name);
+    struct stat access = {0};
+    access_merge(&access, &resolved);
+    const char *key =
+        arena_printf(request->arena, "file %" PRIx64 " %zu %s %s/%s", access_hash(&access),
+                     strlen(folder->relative), folder->relative, folder->path, target->name->name);
     Entry *entry = get(request, NULL, key, make_passed, target);
     return entry_is_current(entry) ? entry : get(request, NULL, key, make_passed, target);
+}
+
+/* ---- What is shown in another folder than its own, such as the newest tag at the root ---- */
+
+typedef struct {
+    Entry *original;
+    struct stat stat;
+} Narrowing;
+
+static void *make_narrowed(Arena *arena, void *context)
+{
+    const Narrowing *narrowing = context;
+    Held *held = NEW(arena, Held);
+    held->entry = *narrowing->original;
+    held->entry.stat = narrowing->stat;
+    if (held->entry.generation)
+        held->entry.generation = generation_under(&narrowing->stat, held->entry.generation);
+    held->original = narrowing->original;
+    entry_retain(held->original);
+    arena_defer(arena, release_owner, held->original);
+    return held;
+}
+
+/* The kernel checks the folders of the view's path. Those that only the source's path has go into the mode.
+ */
+static Entry *narrow_by_skipped_folders(Request *request, const Target *target, Entry *entry)
+{
+    const Folder *shown_in = target->scan.folder;
+    const Folder *home = target->presentation->folder;
+    if (!shown_in || shown_in == home)
+        return entry;
+    const char *into_home = arena_printf(request->arena, "./%s/.", home->relative);
+    Resolved way;
+    if (!site_resolve(request->arena, home->site, home->site->root, into_home, &way))
+        refuse_errno("cannot open %s", home->label);
+    Narrowing narrowing = {entry, entry->stat};
+    FOR_EACH(gate, way.gates)
+        if (!path_within(gate->path, shown_in->path))
+            access_pass_gate(&narrowing.stat, gate);
+    if (narrowing.stat.st_mode == entry->stat.st_mode)
+        return entry;
+    return get(request, NULL, NULL, make_narrowed, &narrowing);
+}
+
+Entry *tree_entry(Request *request, const Target *target)
+{
+    const Virtual *virtual = target->virtual;
+    if (!virtual && target->name && target->name->kind != NAME_FOLDER)
+        return get_passed(request, target);
+    Entry *entry = virtual && virtual->file
+                       ? get(request, target->presentation->item, virtual->path, make_virtual, target)
+                       : get(request, NULL, NULL, make_folder, target);
+    return virtual ? narrow_by_skipped_folders(request, target, entry) : entry;
 }

@@ -1,108 +1,206 @@
 /* Which checkpoint is a folder's newest. */
 #include <ctype.h>
 #include <errno.h>
-#include <stdlib.h>
 #include <unistd.h>
 
+#include "reshard/base/pattern.h"
+#include "reshard/layout/fsdp/fsdp.h"
 #include "reshard/layout/layout.h"
+#include "reshard/tree/steps.h"
 #include "reshard/tree/tree.h"
 
-enum { MAX_TRACKER_SIZE = 1024, SEARCH_DEPTH = 3 };
-
-static const char *const trackers[] = {"latest_checkpointed_iteration.txt", "latest"};
-
-bool is_tracker_name(const char *name)
-{
-    return !strcmp(name, trackers[0]) || !strcmp(name, trackers[1]);
-}
-
-/* The tag, without the byte order mark and white space that editors add. */
-static const char *read_tracker(Arena *arena, const Folder *folder, const char *tracker)
-{
-    const char *path = path_join(arena, folder->path, tracker);
-    const Recipe *file = recipe_source(arena, source_open(arena, path, path));
-    if (recipe_size(file) > MAX_TRACKER_SIZE)
-        refuse("%s is too long to be a tracker; it should hold just the name of the newest tag", path);
-    char *text = recipe_load(arena, file);
-    if (strlen(text) != recipe_size(file))
-        refuse("%s is not plain text; save it as UTF-8 with just the name of the newest tag", path);
-    if (!strncmp(text, "\xef\xbb\xbf", 3))
-        text += 3;
-    while (isspace((unsigned char)*text))
-        text++;
-    for (char *end = text + strlen(text); end > text && (isspace((unsigned char)end[-1]) || end[-1] == '/');)
-        *--end = '\0';
-    if (!strncmp(text, "./", 2))
-        text += 2;
-    if (!*text)
-        refuse("%s is empty; write the name of the newest tag in it, or give the tag's folder as the source",
-               path);
-    return text;
-}
-
-static bool is_subfolder(const Folder *folder, const char *name)
-{
-    return folder_name(folder, name) && folder_name(folder, name)->kind == NAME_FOLDER;
-}
-
-static bool has_file(const Folder *folder, const char *name)
-{
-    return folder_name(folder, name) && folder_name(folder, name)->kind == NAME_FILE;
-}
-
-static const char *tracked_tag(Arena *arena, const Folder *folder, const char *tracker)
-{
-    const char *tag = read_tracker(arena, folder, tracker);
-    if (is_subfolder(folder, arena_copy(arena, tag, strcspn(tag, "/"))) && !strstr(tag, ".."))
-        return tag;
-    if (strspn(tag, "0123456789") == strlen(tag)) {
-        const char *iteration = arena_printf(arena, "iter_%07llu", strtoull(tag, NULL, 10));
-        if (is_subfolder(folder, iteration))
-            return iteration;
-        /* Megatron on DeepSpeed writes both trackers, and only DeepSpeed's names the folder. */
-        if (tracker != trackers[1] && has_file(folder, trackers[1]))
-            return tracked_tag(arena, folder, trackers[1]);
-    }
-    refuse("%s%s names the tag \"%s\", but there is no such folder beside it; restore the tag, or mend the "
-           "tracker",
-           folder->label, tracker, tag);
-}
+enum { SEARCH_DEPTH = 3 };
 
 static bool is_closed(const char *folder)
 {
     return access(folder, R_OK | X_OK) && errno == EACCES;
 }
 
-static const char *search(Arena *arena, const Folder *scanned, int depth)
+/* Whether or not any rules know it. */
+static bool is_model(const Folder *folder)
 {
-    for (size_t i = 0; i < COUNT_OF(trackers); i++)
-        if (has_file(scanned, trackers[i]))
-            return tracked_tag(arena, scanned, trackers[i]);
+    bool is_configured = false;
+    FOR_EACH(name, folder->names)
+        is_configured |= pattern_match("(config|adapter_config|params).json", name->name, NULL);
+    FOR_EACH(name, folder->names) {
+        if (name->kind == NAME_FOLDER || name->name[0] == '.')
+            continue;
+        if (loader_of_name(name->name) == LOADER_TRANSFORMERS ||
+            (is_configured && (pattern_match("*.(safetensors|gguf)", name->name, NULL) ||
+                               pattern_match("*model.(bin|pt|pth|ckpt|h5|msgpack|onnx)", name->name, NULL))))
+            return true;
+    }
+    return false;
+}
+
+/* NULL if it cannot be listed. */
+static Folder *list_below(Arena *arena, const Folder *folder, const char *path)
+{
+    Resolved below;
+    if (!site_resolve(arena, folder->site, folder->path, path, &below) || !S_ISDIR(below.stat.st_mode) ||
+        is_closed(below.path))
+        return NULL;
+    return folder_list(arena, folder->site, below.path, path_join(arena, folder->relative, path));
+}
+
+static Folder *list_subfolder(Arena *arena, const Folder *folder, const Name *name)
+{
+    return name->kind == NAME_FOLDER && name->name[0] != '.' ? list_below(arena, folder, name->name) : NULL;
+}
+
+/* ---- Steps of verl, which have a subfolder for each model, such as actor/ and critic/ ---- */
+
+/* Numbered subfolders are tags, and so saves of one model. */
+static Strings models_of_step(Arena *arena, const Folder *folder, const char *step)
+{
+    Strings models = {0};
+    const Folder *listed = list_below(arena, folder, step);
+    if (!listed || fsdp_is_in(listed))
+        return models;
+    FOR_EACH(name, listed->names) {
+        bool is_numbered = isdigit((unsigned char)name->name[strlen(name->name) - 1]);
+        const Folder *model = is_numbered ? NULL : list_subfolder(arena, listed, name);
+        if (model && fsdp_is_in(model))
+            PUSH(arena, models, path_join(arena, step, name->name));
+    }
+    return models;
+}
+
+void step_require_one_model(Arena *arena, const Folder *folder, const char *newest)
+{
+    Strings models = *newest ? models_of_step(arena, folder, path_parent(arena, newest)) : (Strings){0};
+    if (models.count < 2 || !strings_contain(&models, newest))
+        return;
+    Buffer names = {0};
+    FOR_EACH(model, models)
+        buffer_printf(arena, &names, " %s/", *model);
+    refuse("%s holds several models; give one of these folders in it as the source:%s", folder->label,
+           names.items);
+}
+
+static const char *into_step(Arena *arena, const Folder *folder, const char *tag)
+{
+    if (!pattern_match("global_step_{step}", tag, NULL))
+        return tag;
+    Strings models = models_of_step(arena, folder, tag);
+    return models.count ? models.items[0] : tag;
+}
+
+/* ---- The search ---- */
+
+typedef struct {
+    Needs needs;
+    bool inside_models;
+    bool rank_files; /* whether FSDP's count whatever the needs, outside other models */
+} Quest;
+
+/* Whole weights beside FSDP's rank files are a copy, which counts only if the mount asks for a cut of it. */
+static bool skips_copies(const Folder *folder)
+{
+    const View *view = &folder->site->options->view;
+    return *view->as || !(view->mp > 1 || view->quant);
+}
+
+static const char *search(Arena *arena, const Folder *scanned, Quest quest, int depth)
+{
+    const char *tracked = tree_tracked_tag(arena, scanned);
+    if (tracked)
+        return into_step(arena, scanned, tracked);
 
     Folder *folder = folder_list(arena, scanned->site, scanned->path, scanned->relative);
+    bool has_rank_files = fsdp_is_in(folder);
+    folder->needs = quest.needs;
+    folder->needs.any_model |= has_rank_files && quest.rank_files;
     layouts_find(folder);
     if (folder->checkpoints.count)
         return "";
+    if ((!quest.inside_models && is_model(folder)) || (has_rank_files && skips_copies(folder)))
+        return NULL;
+    quest.rank_files = quest.rank_files && !is_model(folder);
     for (size_t i = folder->names.count; depth > 0 && i-- > 0;) {
         const Name *name = &folder->names.items[i];
-        Resolved below;
-        if (name->kind != NAME_FOLDER || name->name[0] == '.' ||
-            !site_resolve(arena, folder->site, folder->path, name->name, &below) || is_closed(below.path))
-            continue;
-        const char *relative = path_join(arena, folder->relative, name->name);
-        const char *found = search(arena, folder_list(arena, folder->site, below.path, relative), depth - 1);
+        const Folder *below = list_subfolder(arena, folder, name);
+        const char *found = below ? search(arena, below, quest, depth - 1) : NULL;
         if (found)
             return path_join(arena, name->name, found);
     }
     return NULL;
 }
 
+/* A model that no family knows is the newest only if there is no other. */
+static const char *search_known_first(Arena *arena, const Folder *folder, int depth, bool inside_models)
+{
+    Quest known = {folder->needs, inside_models, false};
+    known.needs.any_model = folder->needs.merged_lora;
+    const char *found = search(arena, folder, known, depth);
+    found = found ? found : search(arena, folder, (Quest){folder->needs, inside_models, true}, depth);
+    Quest any = {folder->needs, inside_models, true};
+    any.needs.any_model = true;
+    return found || folder->needs.any_model ? found : search(arena, folder, any, depth);
+}
+
+typedef struct {
+    Arena *scratch;
+    const Folder *folder;
+    bool found;
+} Probe;
+
+static void find_known(void *argument)
+{
+    Probe *probe = argument;
+    const Site *site = probe->folder->site;
+    Quest quest = {.inside_models = true, .rank_files = *probe->folder->relative != '\0'};
+    probe->found = search(probe->scratch, folder_list(probe->scratch, site, site->root, ""), quest,
+                          SEARCH_DEPTH) != NULL;
+}
+
+/* FSDP's rank files stay plain files in a source whose newest checkpoint is of another kind. */
+static void find_other_kind(void *argument)
+{
+    Probe *probe = argument;
+    const Site *site = probe->folder->site;
+    Folder *root = folder_list(probe->scratch, site, site->root, "");
+    const char *newest = tree_newest(probe->scratch, root);
+    Folder *tag = newest ? list_below(probe->scratch, root, newest) : NULL;
+    if (!tag)
+        return;
+    layouts_find(tag);
+    probe->found = tag->checkpoints.count > 0;
+}
+
+/* `fallback` is the answer if the search is refused. */
+static bool probe_with(void (*find)(void *), const Folder *folder, bool fallback)
+{
+    Probe probe = {arena_child(folder->arena), folder, fallback};
+    Error error;
+    attempt_nested(find, &probe, &error);
+    arena_clear(probe.scratch);
+    return probe.found;
+}
+
+void tree_set_needs(Folder *folder, const View *view)
+{
+    folder->needs = needs_of_view(view);
+    if (!folder->site->file && fsdp_is_in(folder))
+        folder->needs.any_model = !probe_with(find_other_kind, folder, false);
+    else if (!*folder->relative && *view->as && folder_is_trainers_run(folder))
+        folder->needs.any_model = true;
+    else if (!folder->needs.any_model &&
+             (folder->site->file || is_model(folder) || folder_name(folder, FSDP_WHOLE_FILE)))
+        folder->needs.any_model = !probe_with(find_known, folder, true);
+}
+
 const char *tree_newest_child(Arena *arena, const Folder *folder)
 {
-    return search(arena, folder, 1);
+    return search_known_first(arena, folder, 1, true);
 }
 
 const char *tree_newest(Arena *arena, const Folder *folder)
 {
-    return search(arena, folder, SEARCH_DEPTH);
+    return search_known_first(arena, folder, SEARCH_DEPTH, true);
+}
+
+const char *tree_newest_tag(Arena *arena, const Folder *folder)
+{
+    return search_known_first(arena, folder, SEARCH_DEPTH, false);
 }

@@ -1,14 +1,9 @@
-/* What a view holds: the source's tree, less the files of its checkpoints, plus the virtual files of their
- * plans. */
-#include <errno.h>
-
+/* The virtual files that a view puts in one folder. */
 #include "reshard/base/log.h"
-#include "reshard/convert/convert.h"
-#include "reshard/scan/descriptor.h"
-#include "reshard/scan/yaml_folder.h"
+#include "reshard/base/pattern.h"
+#include "reshard/tree/planning.h"
 #include "reshard/tree/tree.h"
-
-/* ---- Presenting one folder ---- */
+#include "reshard/tree/unread.h"
 
 typedef struct {
     const Request *request;
@@ -29,9 +24,23 @@ static void add_virtual(Arena *arena, Presentation *presentation, const char *pa
     if (!path_is_above(path) && strchr(path, '/'))
         add_virtual(arena, presentation, path_parent(arena, path), NULL);
     Virtual *virtual = NEW(arena, Virtual);
-    *virtual = (Virtual){path, file};
+    *virtual = (Virtual){path, file, presentation->shard_count};
+    presentation->shard_count += file && file->rank;
     map_set(arena, &presentation->by_path, path, virtual);
     PUSH(arena, presentation->virtuals, virtual);
+}
+
+/* Some trainers rewrite a shared configuration at every save, which leaves each tag as it was. */
+static uint64_t shards_version(const Folder *folder)
+{
+    uint64_t state[2] = {0};
+    FOR_EACH(source, folder->sources) {
+        if (pattern_match("*.(json|yml|yaml)", path_base(source_name(*source)), NULL))
+            continue;
+        state[1] = source_generation(*source);
+        state[0] = hash_bytes(state, sizeof state);
+    }
+    return state[0];
 }
 
 static void *make_presentation(Arena *arena, void *context)
@@ -44,6 +53,13 @@ static void *make_presentation(Arena *arena, void *context)
 
     Presentation *presentation = NEW(arena, Presentation);
     presentation->folder = order->folder;
+    presentation->generation = folder_generation(order->folder);
+    presentation->version = shards_version(order->folder);
+    FOR_EACH(source, order->folder->sources)
+        PUSH(arena, presentation->source_names, source_name(*source));
+    Doubts doubts = {0};
+    FOR_EACH(doubt, order->folder->doubts)
+        doubts_add(arena, &doubts, "%s", *doubt);
     FOR_EACH(checkpoint, order->folder->checkpoints) {
         const Plan *plan = plan_make(arena, *checkpoint, order->request->view, location);
         PUSH(arena, presentation->plans, plan);
@@ -51,7 +67,12 @@ static void *make_presentation(Arena *arena, void *context)
             add_virtual(arena, presentation, file->path, file);
         FOR_EACH(notice, plan->notices)
             log_notice("%s", *notice);
+        FOR_EACH(doubt, plan->doubts)
+            doubts_add(arena, &doubts, "%s", *doubt);
     }
+    unread_doubt(arena, order->folder, order->request->view,
+                 presentation->plans.count ? presentation->plans.items[0] : NULL, &doubts);
+    doubts_raise(&doubts, engine->site.options->source.strict);
     return presentation;
 }
 
@@ -65,149 +86,4 @@ const Presentation *tree_present(Request *request, Scan scan)
     *held = *(const Presentation *)item_value(item);
     held->item = item;
     return held;
-}
-
-/* ---- Files that a subfolder's checkpoint rewrites ---- */
-
-static bool some_family_rewrites(const Catalog *catalog, const char *path)
-{
-    FOR_EACH(family, catalog->families)
-        FOR_EACH(config, (*family)->configs)
-            if (!strcmp(config->file, path))
-                return true;
-    return false;
-}
-
-static void take_stand_in(Request *request, Target *target, Scan owner, const char *path)
-{
-    target->presentation = tree_present(request, owner);
-    target->virtual = map_get(&target->presentation->by_path, path);
-}
-
-/* A configuration that all the tags of `home` share follows the newest. */
-static void follow_newest(Request *request, Target *target, Scan home, const char *path)
-{
-    const char *newest = tree_newest_child(request->arena, home.folder);
-    if (newest && *newest && !strchr(newest, '/'))
-        take_stand_in(request, target, tree_descend(request, home, newest), path);
-}
-
-/* A scan does not watch the folder above it, so it may be older than the descriptor. */
-static Scan described_scan(Request *request, Scan home, const char *subfolder, const char *descriptor)
-{
-    Scan scan = tree_descend(request, home, subfolder);
-    if (map_get(&scan.folder->neighbours, descriptor))
-        return scan;
-    item_forget(scan.item);
-    return tree_descend(request, home, subfolder);
-}
-
-/* `above` is the scan of the folder that holds the target's, or has no folder. */
-static void find_stand_in(Request *request, Target *target, Scan above)
-{
-    Arena *arena = request->arena;
-    const Folder *folder = target->scan.folder;
-    const Catalog *catalog = folder->site->catalog;
-    const char *name = target->name->name;
-    if (target->name->kind != NAME_FILE || folder->site->descriptor)
-        return;
-    const char *path = arena_printf(arena, "../%s", name);
-    const char *described = descriptor_subfolder(arena, folder, name);
-    const char *as_yaml_folder = arena_printf(arena, "%s/", path_base(folder->relative));
-    if (described)
-        take_stand_in(request, target, described_scan(request, target->scan, described, path), path);
-    else if (above.folder && is_yaml_file(name) && some_family_rewrites(catalog, as_yaml_folder))
-        follow_newest(request, target, above, arena_printf(arena, "../%s%s", as_yaml_folder, name));
-    else if (some_family_rewrites(catalog, path))
-        follow_newest(request, target, target->scan, path);
-}
-
-/* ---- Walking ---- */
-
-/* The presentation whose virtual files lie in this folder. A converted checkpoint brings its own tracker or
- * configuration, so a job could not find it in a tag: the root, and any folder of tags, shows the newest. */
-static const Presentation *shown_in(Request *request, Scan scan)
-{
-    const Folder *folder = scan.folder;
-    bool leads_to_tags = !*folder->relative;
-    if (!*request->view->as || folder->checkpoints.count)
-        return tree_present(request, scan);
-    FOR_EACH(name, folder->names)
-        leads_to_tags |= is_tracker_name(name->name);
-    const char *newest = leads_to_tags ? tree_newest(request->arena, folder) : NULL;
-    return tree_present(request, newest ? tree_descend(request, scan, newest) : scan);
-}
-
-static bool is_descriptor_of(const Checkpoint *checkpoint, const char *name)
-{
-    if (!checkpoint->descriptor)
-        return false;
-    FOR_EACH(twin, checkpoint->descriptor->twins)
-        if (!strcmp((*twin)->file, name))
-            return true;
-    return !strcmp(checkpoint->descriptor->file, name);
-}
-
-static bool is_outdated(Request *request, const Presentation *presentation, Scan scan, const Name *name)
-{
-    if (!*request->view->as || !presentation->plans.count || name->kind != NAME_FILE)
-        return false;
-    FOR_EACH(checkpoint, scan.folder->checkpoints)
-        if (is_descriptor_of(*checkpoint, name->name))
-            return true;
-    return convert_outdates(presentation->plans.items[0], name->name) ||
-           descriptor_subfolder(request->arena, scan.folder, name->name);
-}
-
-static bool is_shown(Request *request, const Presentation *presentation, Scan scan, const Name *name)
-{
-    return name && !name->claimed && name->kind != NAME_UNUSABLE &&
-           !map_get(&presentation->by_path, name->name) && !is_outdated(request, presentation, scan, name);
-}
-
-Target tree_resolve(Request *request, const char *path)
-{
-    Target target = {.scan = tree_scan(request, "")};
-    Scan above = {0};
-    for (const char *rest = path; *rest; rest += *rest == '/') {
-        if (target.name) {
-            above = target.scan;
-            target.scan = tree_descend(request, above, target.name->name);
-        }
-        target.presentation = shown_in(request, target.scan);
-        target.virtual = path_is_above(rest) ? NULL : map_get(&target.presentation->by_path, rest);
-        if (target.virtual)
-            return target;
-
-        const char *name = arena_copy(request->arena, rest, strcspn(rest, "/"));
-        rest += strlen(name);
-        target.name = folder_name(target.scan.folder, name);
-        if (!is_shown(request, target.presentation, target.scan, target.name) ||
-            (*rest && target.name->kind != NAME_FOLDER))
-            refuse_code(ENOENT, "this view has no %s", path);
-    }
-    if (target.name)
-        find_stand_in(request, &target, above);
-    return target;
-}
-
-void tree_list(Request *request, const char *path,
-               void (*each)(void *context, const char *name, bool is_folder), void *context)
-{
-    Target target = tree_resolve(request, path);
-    if (target.virtual ? target.virtual->file != NULL : target.name && target.name->kind != NAME_FOLDER)
-        refuse_code(ENOTDIR, "%s is not a folder", path);
-
-    const Presentation *presentation = target.presentation;
-    if (!target.virtual) {
-        Scan scan = target.name ? tree_descend(request, target.scan, target.name->name) : target.scan;
-        presentation = shown_in(request, scan);
-        FOR_EACH(name, scan.folder->names)
-            if (is_shown(request, presentation, scan, name))
-                each(context, name->name, name->kind == NAME_FOLDER);
-    }
-    const char *within = target.virtual ? target.virtual->path : "";
-    FOR_EACH(virtual, presentation->virtuals)
-        if (!strcmp(path_parent(request->arena, (*virtual)->path), within))
-            each(context, path_base((*virtual)->path), !(*virtual)->file);
 }

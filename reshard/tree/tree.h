@@ -5,9 +5,11 @@
  */
 #pragma once
 
-#include "reshard/engine.h"
+#include "reshard/model/checkpoint.h"
+#include "reshard/plan/plan.h"
+#include "reshard/store/names.h"
+#include "reshard/tree/engine.h"
 #include "reshard/tree/memo.h"
-#include "reshard/view/plan.h"
 
 struct Engine {
     Arena *arena;
@@ -39,16 +41,25 @@ Scan tree_scan(Request *request, const char *relative);
 /* The scan of a name in a scanned folder. */
 Scan tree_descend(Request *request, Scan parent, const char *name);
 
-/* Checks every file of the scan, and forgets it if one has changed. */
-bool scan_is_current(Item *scan);
+/* Checks every file of the scan, and forgets it if one has changed. With hundreds of files, once a second. */
+bool scan_is_current_to_open(Item *scan);
 
 /* The path, from `folder`, of the checkpoint that a job pointed at it would load: the one its tracker names,
  * else its own (""), else the last in its subfolders. NULL if there is none. */
 const char *tree_newest(Arena *arena, const Folder *folder);
 
-/* The same, searching no deeper than the folder's own subfolders. */
+/* Sets what the view needs of a folder that is about to be read. A model that no family knows passes through
+ * as plain files, unless the view changes its weights or the source holds nothing else. */
+void tree_set_needs(Folder *folder, const View *view);
+
+/* As tree_newest(), searching no deeper than the folder's own subfolders. */
 const char *tree_newest_child(Arena *arena, const Folder *folder);
-bool is_tracker_name(const char *name);
+
+/* The same, but never a model that lies inside another, as a draft or a vision tower does. */
+const char *tree_newest_tag(Arena *arena, const Folder *folder);
+
+/* The tag that the folder's tracker names, or NULL if it has none. Refuses if there is no such tag. */
+const char *tree_tracked_tag(Arena *arena, const Folder *folder);
 
 /* The scan of the root's newest checkpoint; refuses if there is none. */
 Scan tree_newest_scan(Request *request);
@@ -57,6 +68,7 @@ Scan tree_newest_scan(Request *request);
 typedef struct {
     const char *path;
     const VirtualFile *file; /* NULL for a folder that holds virtual files */
+    size_t shard;            /* how many shards come before it */
 } Virtual;
 
 typedef struct {
@@ -65,9 +77,28 @@ typedef struct {
     VECTOR(const Plan *) plans;
     VECTOR(const Virtual *) virtuals;
     Map by_path;
+    size_t shard_count;
+
+    /* Of the folder, and the same for each file. */
+    Strings source_names;
+    uint64_t generation;
+    uint64_t version; /* of its shards alone */
 } Presentation;
 
 const Presentation *tree_present(Request *request, Scan scan);
+
+/* What a view shows in a folder: its own presentation or, under as=, that of its newest tag. */
+const Presentation *tree_shown_in(Request *request, Scan scan);
+
+/* The files of random state that a view has in place of a folder's own. */
+typedef struct {
+    Strings names;
+    Map sources;  /* the Name in the folder, by each of those */
+    Map replaced; /* by the names that they replace */
+} RngFiles;
+
+RngFiles tree_rng_files(Request *request, Scan scan);
+bool is_rng_name(const char *name);
 
 /* Where a path of a view leads: to something virtual, or to a name in a source folder. */
 typedef struct {
@@ -80,7 +111,16 @@ typedef struct {
 /* Refuses with ENOENT if it leads nowhere. */
 Target tree_resolve(Request *request, const char *path);
 
+/* Makes the target virtual if a checkpoint in a subfolder rewrites its file. `above` is the scan of the
+ * folder that holds the target's, or has no folder. */
+void tree_find_stand_in(Request *request, Target *target, Scan above);
+
 void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context);
 
 Entry *tree_entry(Request *request, const Target *target);
+
+/* See engine_trace(), engine_fingerprint() and engine_check_saved(). */
+void tree_origin(const Request *request, const Target *target, Origin *origin);
+void tree_fingerprint(Request *request, const char *path, Fingerprint *fingerprint);
+void tree_check_saved_sizes(Request *request, const char *folder);

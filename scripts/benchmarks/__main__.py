@@ -15,7 +15,19 @@ from benchmarks.report import Figure, Row, machine, table
 from benchmarks.workspace import Workspace
 
 # Modules with a run(workspace, only), which returns the rows whose name holds `only`.
-SUITES = ["loads", "convert", "metadata", "export", "cold", "scale", "resume"]
+SUITES = [
+    "loads",
+    "convert",
+    "megatron",
+    "trainers",
+    "serving",
+    "metadata",
+    "experts",
+    "export",
+    "cold",
+    "scale",
+    "resume",
+]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -45,10 +57,10 @@ def run_suites(arguments: argparse.Namespace, folder: Path) -> list[Row]:
     results = []
     for name in arguments.suites or SUITES:
         if rows := import_module(f"benchmarks.{name}").run(workspace, arguments.only.lower()):
-            print(f"\n{table(rows)}", flush=True)
+            print(f"\n{table(rows, targets=True)}", flush=True)
             results += rows
         if arguments.publish:
-            page.publish(name, f"{table(rows)}\n\nFrom `scripts/bench {name} {size}`.")
+            page.publish(name, f"{table(rows, targets=False)}\n\nFrom `scripts/bench {name} {size}`.")
     if arguments.publish:
         page.publish("machine", f"Measured on {machine()}.")
         page.draw_chart()

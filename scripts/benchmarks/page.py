@@ -28,7 +28,7 @@ def publish(name: str, text: str) -> None:
 
 def published_rows() -> Iterator[dict[str, str]]:
     for table in re.findall(r"(?:^\|.*\n)+", PAGE.read_text(), re.MULTILINE):
-        columns, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        columns, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
         yield from (dict(zip(columns, row)) for row in rows)
 
 
@@ -38,7 +38,7 @@ def draw_chart() -> None:
     figure = Figure(figsize=(8, 1.1 + 0.62 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for slot, (column, (label, color)) in enumerate(BARS.items(), start=-1):
-        bars = {at + slot * THICKNESS: float(row[column].split()[0]) for at, row in enumerate(rows) if row.get(column)}
+        bars = {at + slot * THICKNESS: float(row[column]) for at, row in enumerate(rows) if row.get(column)}
         drawn = axes.barh(list(bars), list(bars.values()), THICKNESS, label=label, color=color)
         axes.bar_label(drawn, fmt="%.3g", padding=3, fontsize=8, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--", label="files converted beforehand")

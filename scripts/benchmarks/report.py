@@ -1,4 +1,4 @@
-"""Results as Markdown tables, each figure beside its target."""
+"""Results as Markdown tables. A run prints each figure beside its target; the manual gets the figures alone."""
 
 import os
 import platform
@@ -23,7 +23,10 @@ class Figure:
         return too_high or too_low
 
     def __str__(self) -> str:
-        text = f"{self.value:{'.0f' if self.value >= 100 else '.3g'}}{self.unit}"
+        return f"{self.value:{'.0f' if self.value >= 100 else '.3g'}}{self.unit}"
+
+    def with_target(self) -> str:
+        text = str(self)
         if self.at_most is not None:
             text += f" (≤ {self.at_most:g})"
         if self.at_least is not None:
@@ -34,9 +37,12 @@ class Figure:
 Row = dict[str, Figure | str]  # by column
 
 
-def table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[Row], *, targets: bool) -> str:
+    def text(cell: Figure | str) -> str:
+        return cell.with_target() if targets and isinstance(cell, Figure) else str(cell)
+
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, ["---"] * len(columns), *([str(row.get(column, "")) for column in columns] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([text(row.get(column, "")) for column in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

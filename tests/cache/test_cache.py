@@ -1,4 +1,4 @@
-"""Each promise of docs/cache.md, through real mounts and their counters."""
+"""Each promise about the cache in docs/performance.md, through real mounts and their counters."""
 
 import os
 import resource

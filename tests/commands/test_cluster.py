@@ -1,4 +1,4 @@
-"""The commands of docs/cluster.md under real launchers, and what they leave behind."""
+"""The cluster commands of docs/usage.md under real launchers, and what they leave behind."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ NOTHING_IS_LEFT = 'test -z "$(findmnt -t fuse.ckptfs)$(ls -A /run/ckptfs-0)"'
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    script = "".join(commands_for("cluster.md", __file__))
+    script = "".join(commands_for("usage.md", __file__))
     make_samples(folder, script)
     slurm = Path(__file__).with_name("slurm.sh")
     output = run_in_sandbox(f"exec 2>&1\n. '{slurm}'\n{script}\n{NOTHING_IS_LEFT}", folder, **OPEN_MPI)

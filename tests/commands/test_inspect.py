@@ -64,12 +64,15 @@ def test_shows_a_tensor_that_no_rule_covers(ckptfs, inspect, tmp_path):
     states = MODEL.states(2)
     for state in states:
         state["module"]["adapter.weight"] = noise("adapter", 3, 5)
-    report, text = inspect(save_files(tmp_path, states))
-    assert report["refusal"] in ckptfs.refuses(tmp_path, "adapter.weight") and report["refusal"] in text
+    report, text = inspect(save_files(tmp_path, states), mp=1)
+    assert report["refusal"] in ckptfs.refuses(tmp_path, "adapter.weight", mp=1) and report["refusal"] in text
     *known, unknown = report["checkpoints"][0]["tensors"]
     assert unknown == {"name": "adapter.weight", "dtype": "float32", "rank_shape": [3, 5], "rule": None}
     assert all(tensor["shape"] for tensor in known)
-    assert inspect(tmp_path, unknown="replicate")[0]["refusal"] is None
+    assert inspect(tmp_path, mp=1, unknown="replicate")[0]["refusal"] is None
+    unchanged = inspect(tmp_path)[0]
+    assert (unchanged["refusal"], unchanged["checkpoints"][0]["valid_mp"]) == (None, [2])
+    assert any("adapter.weight" in notice for notice in unchanged["notices"])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +110,7 @@ def test_tree_of_a_torch_file(inspect, tmp_path, zipped):
     }
     torch.save(saved, tmp_path / "file.pt", _use_new_zipfile_serialization=zipped)
     report, text = inspect(tmp_path / "file.pt")
-    assert text.splitlines() == [
+    assert text.split("views\n")[0].splitlines() == [
         "dict of 6",
         "  model: dict of 1",
         "    w: float32 [2, 3]",
@@ -130,7 +133,7 @@ def test_tree_of_a_torch_file(inspect, tmp_path, zipped):
 
 def test_tree_of_a_safetensors_file(inspect, tmp_path):
     save_file({"w": torch.zeros(4, 2, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
-    assert inspect(tmp_path / "model.safetensors")[1] == "dict of 1\n  w: bfloat16 [4, 2]\n"
+    assert inspect(tmp_path / "model.safetensors")[1].startswith("dict of 1\n  w: bfloat16 [4, 2]\nviews\n")
 
 
 def test_refuses_what_is_no_checkpoint(ckptfs, tmp_path):

@@ -1,7 +1,9 @@
 """ckptfs run."""
 
+import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -33,10 +35,12 @@ def leases(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(ckptfs, source, leases):
-    def start(*program, env=None, **options):
-        command = [BINARY, "run", source, *ckptfs.options(**options), "--", *program]
+    def start(*program, env=None, cwd=None, launch=(BINARY,), **options):
+        command = [*launch, "run", source, *ckptfs.options(**options), "--", *program]
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        return ckptfs.enter_context(subprocess.Popen(command, text=True, env=os.environ | (env or {}), **pipes))
+        return ckptfs.enter_context(
+            subprocess.Popen(command, text=True, cwd=cwd, env=os.environ | (env or {}), **pipes)
+        )
 
     return start
 
@@ -101,6 +105,57 @@ def test_equal_calls_share_a_daemon_that_outlasts_the_first(start, source):
         assert is_mounted(point)
         finish(run)
     assert not is_mounted(point) and not daemons(source)
+
+
+def test_a_job_gets_the_rules_as_they_are_when_it_starts(start, tmp_path):
+    rules, runs, points = tmp_path / "rules.json", [], []
+    for version in 2, 0, 0:
+        rules.write_text(json.dumps({"facts": {"version": version}}))
+        runs.append(start(*HOLD, mp=1, rules=rules))
+        points.append(point_of(runs[-1]))
+    assert points[0] != points[1] == points[2]
+    MODEL.assert_shards(points[1] / "tag", 1)
+    for run in runs:
+        finish(run)
+
+
+def test_calls_that_differ_in_anything_else_do_not_share(start, source, tmp_path):
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_head": 12, "vocab_size": 96, "n_positions": 8}
+    for folder in tmp_path / "a", tmp_path / "b":
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+    calls = [{}, {"ignore": "x"}, {"ignore": "y"}, {"strict": "off"}, {"launch": [shutil.copy(BINARY, tmp_path)]}]
+    calls += [{"config": "config.json", "cwd": tmp_path / folder} for folder in "ab"]
+    runs = [start(*HOLD, mp=1, **call) for call in calls]
+    points = {point_of(run) for run in runs}
+    shutil.copytree(source.rename(tmp_path / "former"), source)
+    runs.append(start(*HOLD, mp=1))
+    assert len(points | {point_of(runs[-1])}) == len(runs)
+    for run in runs:
+        finish(run)
+
+
+def test_the_daemon_runs_on_the_cores_of_its_ranks_and_no_others(start, source):
+    runs, granted = [], set()
+    for core in sorted(os.sched_getaffinity(0))[:2]:
+        granted.add(core)
+        runs.append(start(*HOLD, mp=4, launch=["taskset", "-c", str(core), BINARY]))
+        MODEL.assert_shards(point_of(runs[-1]) / "tag", 4)
+        (daemon,) = daemons(source, runs)
+        assert all(os.sched_getaffinity(int(thread)) == granted for thread in os.listdir(f"/proc/{daemon}/task"))
+    for run in runs:
+        finish(run)
+
+
+@pytest.mark.parametrize("mib", [48, 64, 96, 128, 256])
+def test_under_a_limit_on_the_address_space_it_works_or_names_the_limit(start, tmp_path, mib):
+    readers = 'ls "$CKPTFS_DIR"/tag/* | xargs -P12 -n1 cp -t "$0"'
+    run = start("sh", "-c", readers, tmp_path, mp=12, launch=["prlimit", f"--as={mib << 20}", BINARY])
+    messages = run.communicate(timeout=PATIENCE)[1]
+    if run.returncode and mib < 256:
+        assert f"limited to {mib} MiB" in messages and "ulimit -v" in messages
+    else:
+        MODEL.assert_shards(tmp_path, 12)
 
 
 def test_calls_that_come_and_go_never_find_it_unmounted(ckptfs, source, leases):

@@ -107,11 +107,25 @@ def test_a_setting_that_no_map_knows_is_refused(ckptfs, tmp_path):
     ckptfs.refuses(root, "apply_layernorm_1p", vocab=VOCAB, **AS_HF)
 
 
+@pytest.mark.parametrize(
+    ("settings", "strict", "words"),
+    [
+        ({"num_layers": 8, "num_unique_layers": 4}, "off", "expresses its num_unique_layers"),
+        ({"num_layers": 8}, "on", "another number of layers"),
+        ({"normalization": "layernorm1p"}, "on", "assumes norm_kind=layer"),
+    ],
+)
+def test_arguments_that_describe_another_model_than_the_tensors(ckptfs, tmp_path, settings, strict, words):
+    root = save_run(tmp_path / "run", tiny("gpt2"), "step1", args=Namespace(**ARGS, **settings))
+    ckptfs.refuses(root, words, vocab=VOCAB, strict=strict, **AS_HF)
+
+
 def test_sat_is_gpt2_unless_its_norms_come_after(ckptfs, tmp_path):
     model = tiny("gpt2")
     weights = megatron_weights(model, 0, VOCAB)
     module = {"transformer." + name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
     save_files(tmp_path / "1", [{"module": module}])
+    ckptfs.refuses(tmp_path, "does not record", "residual_after_norm", qkv="blocks", **AS_HF)
     (tmp_path / "model_config.json").write_text(json.dumps({"layernorm_order": "post"}))
     ckptfs.refuses(tmp_path, "layernorm_order is post", **AS_HF)
     (tmp_path / "model_config.json").write_text(json.dumps({"model_class": "GPTNeoModel"}))

@@ -76,6 +76,10 @@ def test_bloom(ckptfs, tmp_path):
     assert_is(ckptfs.mount(save_run(tmp_path, weights, renames, 3, state), **AS_HF), model)
 
 
+def interleaved(groups, parts):
+    return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+
+
 def fused_llama(model, fuse_qkv, fuse_mlp):
     weights = model.state_dict()
     for layer in (f"model.layers.{n}" for n in range(LAYERS)):
@@ -89,7 +93,7 @@ def test_llama_in_megatron_deepspeed(ckptfs, tmp_path):
     model = tiny("llama")
     weights = fused_llama(
         model,
-        lambda *parts: torch.cat([part.unflatten(0, (2, -1)) for part in parts], 1).flatten(0, 1),
+        lambda *parts: interleaved(2, parts),
         lambda gate, up: {"dense_h_to_4h": (gate, up)},
     )
     renames = {"model.embed_tokens": "1.word_embeddings", "model.norm": "6", "lm_head": "7.lm_head"}
@@ -97,8 +101,9 @@ def test_llama_in_megatron_deepspeed(ckptfs, tmp_path):
     renames |= {"down_proj": "dense_4h_to_h"}
     settings = {"num_key_value_heads": 2, "swiglu": True, "normalization": "rmsnorm", "layernorm_epsilon": 1e-3}
     args = Namespace(**SIZES, **settings, use_rotary_position_embeddings=True, rope_theta=50)
+    args.attn_mask, args.rotary_pos_emb = torch.ones(2, 2).bool(), (torch.ones(2), torch.zeros(2))  # the job's tables
     state = {"args": args, "checkpoint_version": 3.0, "universal_checkpoint_info": {"original_vocab_size": VOCAB}}
-    assert_is(ckptfs.mount(save_run(tmp_path, weights, renames, 2, state), **AS_HF), model)
+    assert_is(ckptfs.mount(save_run(tmp_path, weights, renames, 2, state), strict="on", **AS_HF), model)
 
 
 NEOX_STATE = {"args": SIZES | {"model_parallel_size": MP}}
@@ -138,7 +143,12 @@ def test_biases_that_may_be_summed_are_not_taken_for_copies(ckptfs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("attention_config", [[["global", "local"], 2]]), ("activation", "softsign")]
+    ("name", "value"),
+    [
+        ("attention_config", [[["global", "local"], 2]]),
+        ("attention_config", [[["flash", "novel"], "all"]]),
+        ("activation", "softsign"),
+    ],
 )
 def test_a_setting_that_no_map_knows_is_refused(ckptfs, tmp_path, name, value):
     save_neox(tmp_path, tiny("gpt_neox"), **{name: value})
@@ -154,10 +164,13 @@ def test_a_setting_that_no_map_knows_is_refused(ckptfs, tmp_path, name, value):
     ],
 )
 def test_llama_in_gpt_neox(ckptfs, tmp_path, fuse_mlp, activation, hidden_act):
-    model = tiny("llama", hidden_act=hidden_act)
-    weights = fused_llama(model, lambda *parts: parts, fuse_mlp)
+    """The code that had mlp.w1 gave each query head a share of the key and value rows."""
+    model = tiny("llama", hidden_act=hidden_act, num_attention_heads=4)
+    is_early = "w1" in fuse_mlp(0, 0)
+    weights = fused_llama(model, lambda *parts: interleaved(4, parts) if is_early else parts, fuse_mlp)
     renames = {"model.embed_tokens": "0.word_embeddings", "model.norm": "7.norm", "lm_head": "8.final_linear"}
     renames |= {"qkv": "attention.query_key_value", "self_attn.o_proj": "attention.dense", "norm.weight": "norm.scale"}
-    renames |= {"down_proj": "linear2" if "linear1" in fuse_mlp(0, 0) else "w2"}
+    renames |= {"down_proj": "w2" if is_early else "linear2"}
     config = NEOX_CONFIG | {"norm": "rmsnorm", "rms_norm_epsilon": 0.001, "activation": activation, "num_kv_heads": 2}
-    assert_is(ckptfs.mount(save_run(tmp_path, weights, renames, 2, NEOX_STATE, config), vocab=VOCAB, **AS_HF), model)
+    state = {"args": NEOX_STATE["args"] | {"num_attention_heads": 4}}
+    assert_is(ckptfs.mount(save_run(tmp_path, weights, renames, 2, state, config), vocab=VOCAB, **AS_HF), model)

@@ -1,7 +1,6 @@
 """A setting that changes a model's output is carried over or refused by name, never dropped."""
 
 import json
-import re
 import shutil
 from argparse import Namespace
 from dataclasses import MISSING, fields
@@ -13,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from convert.test_llama import save_meta
 from convert.test_sources import edit_json
 from convert.tiny import CONFIGS, LLAMA_3_1, VOCAB, logits, opened, saved, tiny
+from support.mounts import contents
 from support.trees import load
 
 AS_HF, AS_MEGATRON = {"as": "hf"}, {"as": "megatron"}
@@ -49,6 +49,7 @@ def edited(originals, tmp_path):
         ("llama", {"partial_rotary_factor": 0.5}),
         ("llama", {"original_max_position_embeddings": 16, "rope_scaling": LLAMA_3_1}),
         ("mistral", {"layer_types": [FULL, SLIDING] * 2}),
+        ("llama", {"layer_types": [FULL, "novel_attention"] * 2}),
         ("qwen2", {"layer_types": [FULL, SLIDING] * 2, "use_sliding_window": True, "sliding_window": 4}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2, "layer_types": None}),
         ("qwen2", {"rope_parameters": {FULL: {"rope_theta": 50.0}}}),
@@ -58,7 +59,12 @@ def edited(originals, tmp_path):
     ],
 )
 def test_a_config_is_refused_by_its_first_change(ckptfs, edited, model_type, changes):
-    ckptfs.refuses(edited(model_type, **changes), next(iter(changes)), **AS_HF)
+    source = edited(model_type, **changes)
+    ckptfs.refuses(source, next(iter(changes)), **{"as": "megatron"})
+    if "transformers_weights" in changes:
+        return
+    kept = ckptfs.export(source, strict="on", **AS_HF) / "config.json"
+    assert json.loads(kept.read_text()) == json.loads((source / "config.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -77,6 +83,20 @@ def test_a_config_is_carried_over(ckptfs, edited, model_type, changes):
     assert torch.equal(logits(opened(ckptfs.mount(folder, **AS_HF))), logits(opened(folder)))
 
 
+def test_a_size_may_be_written_as_a_float(ckptfs, originals, edited):
+    sizes = {"hidden_size": 48.0, "num_hidden_layers": 4.0, "num_attention_heads": 6.0, "sliding_window": 4.0}
+    got, want = (ckptfs.mount(folder, **AS_HF) for folder in (edited("mistral", **sizes), originals["mistral"]))
+    assert contents(got) == contents(want)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"hidden_size": "48"}, 'the text "48"'), ({"rms_norm_eps": "1e-3"}, "'1e-3', which is text")],
+)
+def test_a_number_in_quotes_is_named(ckptfs, edited, changes, words):
+    ckptfs.refuses(edited("llama", **changes), words, **{"as": "megatron"})
+
+
 def test_mistral_has_eight_key_value_heads_unless_it_says(ckptfs, tmp_path):
     model = tiny("mistral", hidden_size=64, num_attention_heads=16, num_key_value_heads=8)
     config = json.loads((saved(model, tmp_path) / "config.json").read_text())
@@ -86,15 +106,13 @@ def test_mistral_has_eight_key_value_heads_unless_it_says(ckptfs, tmp_path):
 
 
 def test_the_shape_of_a_family_does_not_make_its_model(ckptfs, edited, tmp_path):
-    folder = edited("llama", model_type="granite", logits_scaling=8.0)
+    folder = edited("llama", model_type="helium")
     ckptfs.mount(folder, family="hf-llama", mp=1)
-    way_out = '{"convert": {"unmapped": {"model_type": false}}}'
-    ckptfs.refuses(folder, way_out, family="hf-llama", **AS_HF)
+    ckptfs.refuses(folder, "ignore=model_type", family="hf-llama", **AS_HF)
 
-    edit_json(folder / "config.json", logits_scaling=1.0, attention_multiplier=8**-0.5)
-    (tmp_path / "rules.json").write_text(way_out)
+    (tmp_path / "rules.json").write_text('{"convert": {"unmapped": {"model_type": false}}}')
     mount = ckptfs.mount(folder, family="hf-llama", rules=tmp_path / "rules.json", **AS_HF)
-    torch.testing.assert_close(logits(opened(mount)), logits(opened(folder)))
+    torch.testing.assert_close(logits(opened(mount)), logits(tiny("llama")))
 
 
 def test_an_adapter_is_not_left_behind(ckptfs, edited):
@@ -103,16 +121,11 @@ def test_an_adapter_is_not_left_behind(ckptfs, edited):
     ckptfs.refuses(folder, "adapter_config.json", "merge", **AS_MEGATRON)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes", "flags"),
-    [
-        ("llama", {"rms_norm_eps": 1e-5}, []),
-        ("mistral", {}, ["--norm-epsilon 0.001 --window-size 3,0"]),
-        ("gpt2", {"layer_norm_epsilon": 1e-5, "activation_function": "gelu"}, ["--no-bias-gelu-fusion"]),
-    ],
-)
-def test_the_flags_that_megatron_does_not_restore_are_named(ckptfs, edited, model_type, changes, flags):
-    assert re.findall("give the job (.*)", ckptfs.mount(edited(model_type, **changes), **AS_MEGATRON).log()) == flags
+@pytest.mark.parametrize(("model_type", "is_needed"), [("llama", True), ("gpt2", False)])
+def test_a_rotary_job_is_told_to_turn_position_embeddings_off(ckptfs, originals, model_type, is_needed):
+    mount = ckptfs.mount(originals[model_type], **AS_MEGATRON)
+    (shard,) = mount.path.rglob("*.pt")
+    assert ("--no-position-embedding" in mount.log()) == is_needed != load(shard)["args"].add_position_embedding
 
 
 def test_another_factor_of_scaled_rope_survives_megatron_with_a_warning(ckptfs, edited):

@@ -144,7 +144,7 @@ def test_a_head_that_only_claims_to_be_tied_is_not_served(ckptfs, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda f: edit_json(f / "config.json", model_type="t5"), ["type t5", "family="]),
+        (lambda f: edit_json(f / "config.json", model_type="t5"), ["model_type t5", "as=hf"]),
         (lambda f: (f / "config.json").unlink(), ["no config.json"]),
         (lambda f: (f / "config.json").write_text("{"), ["config.json"]),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=5), ["no tensor for", "layers.4."]),

@@ -31,6 +31,7 @@ CONFIGS = {
     "llama": LLAMA,
     "mistral": LLAMA | {"sliding_window": 4},
     "qwen2": LLAMA | {"tie_word_embeddings": True},
+    "qwen3": LLAMA | {"head_dim": 16},
     "bloom": {"hidden_size": 48, "n_layer": 4, "n_head": 6, "layer_norm_epsilon": 1e-3},
     "gpt_neox": {
         "hidden_size": 48,

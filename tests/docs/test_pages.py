@@ -53,6 +53,16 @@ def test_links_lead_somewhere(name):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+def test_the_readme_lists_every_page():
+    assert {"README.md", *re.findall(r"\(docs/(\w+\.md)\)", page("README.md"))} == set(PAGES)
+
+
+def test_the_table_of_formats_has_every_family(ckptfs, tmp_path):
+    families = ckptfs.refuses(tmp_path, "is not known", family="none").rpartition(":")[2].split()
+    first_column = "".join(re.findall(r"(?m)^\|([^|]*)", page("formats.md").split("\n## ")[1]))
+    assert set(re.findall(r"`([\w-]+)`", first_column)) == {*families, "transformers"}  # which is never detected
+
+
 @needs_root
 def test_commands_print_what_is_shown(tmp_path):
     sessions = [block for block in blocks("commands.md") if block.language == "console"]

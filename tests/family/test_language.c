@@ -6,8 +6,8 @@
 
 #include <cmocka.h>
 
-#include "reshard/family/catalog.h"
-#include "reshard/family/pattern.h"
+#include "reshard/base/pattern.h"
+#include "reshard/rules/catalog.h"
 
 static Arena *arena;
 
@@ -60,8 +60,10 @@ static void evaluate_x(void *argument)
     Trial *trial = argument;
     const Catalog *catalog = catalog_parse(arena, "my.json", trial->rules, strlen(trial->rules), NULL);
     Evidence evidence = {0};
-    PUSH(arena, evidence.tensors, (Sighting){"layers.0.w", FLOAT16, {2, {8, 2}}});
-    PUSH(arena, evidence.tensors, (Sighting){"layers.11.w", FLOAT16, {2, {8, 2}}});
+    PUSH(arena, evidence.tensors,
+         (Sighting){"layers.0.w", logical_zeros(arena, FLOAT16, &(Shape){2, {8, 2}})});
+    PUSH(arena, evidence.tensors,
+         (Sighting){"layers.11.w", logical_zeros(arena, FLOAT16, &(Shape){2, {8, 2}})});
     Facts facts = {.arena = arena, .definitions = &catalog->own->facts, .evidence = &evidence};
     facts_give_count(&facts, "mp", 4);
     trial->value = value_text(arena, facts_get(&facts, "x"));

@@ -1,7 +1,7 @@
 /* Reads a whole view through the engine, as a copy of the mount would. */
 #pragma once
 
-#include "reshard/engine.h"
+#include "reshard/tree/engine.h"
 
 /* Folds every name, size and byte into `crc`. Of a file longer than twice `edge`, reads only that much at
  * each end. */

@@ -4,6 +4,8 @@ foreach(name json object pickle)
   add_test(NAME format_test_${name} COMMAND format_test_${name})
 endforeach()
 
-# The Python tests run this.
-add_executable(format_rewrite rewrite.c)
-target_link_libraries(format_rewrite PRIVATE reshard)
+# The Python tests run these.
+foreach(name rewrite text)
+  add_executable(format_${name} ${name}.c)
+  target_link_libraries(format_${name} PRIVATE reshard)
+endforeach()

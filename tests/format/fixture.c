@@ -1,6 +1,6 @@
 #include "tests/format/fixture.h"
 
-#include "reshard/format/json.h"
+#include "reshard/format/text/json.h"
 
 Arena *arena;
 

@@ -41,7 +41,8 @@ static const Recipe *plan(const Job *job)
                                     : torch_read(arena, file, job->source);
     object_walk(arena, document.root, list_tensor, arena);
     document.root = object_clone(arena, document.root, NULL);
-    return safetensors ? safetensors_write(arena, document.root) : torch_write(arena, document, job->crc);
+    return safetensors ? safetensors_write(arena, document.root, WIDER_TYPES_FIRST)
+                       : torch_write(arena, document, job->crc);
 }
 
 static void rewrite(void *argument)

@@ -1,5 +1,5 @@
-#include "reshard/format/json.h"
 #include "reshard/format/limits.h"
+#include "reshard/format/text/json.h"
 #include "tests/format/fixture.h"
 
 static void read_text(void *text)
@@ -58,7 +58,7 @@ static void mistakes_are_located(void **state)
     (void)state;
     static const char *const cases[][2] = {
         {"", "test.json:1:1: not valid JSON: it ends too early"},
-        {"[1,\n 2,]", "test.json:2:4:"},
+        {"[1,\n 2,]", "test.json:2:3:"},
         {"{\n  // note\n}", "test.json:2:3:"},
         {"{'a': 1}", "test.json:1:2:"},
         {"[01]", "test.json:1:3:"},

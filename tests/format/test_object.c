@@ -1,4 +1,4 @@
-#include "reshard/format/json.h"
+#include "reshard/format/text/json.h"
 #include "tests/format/fixture.h"
 
 static Object *zeros(const DType *dtype, int64_t rows, int64_t columns)

@@ -1,7 +1,7 @@
 /* Pickles that Python 3 does not write: Python 2's, damaged ones, hostile ones. */
-#include "reshard/format/json.h"
 #include "reshard/format/limits.h"
-#include "reshard/format/pickle.h"
+#include "reshard/format/pickle/pickle.h"
+#include "reshard/format/text/json.h"
 #include "tests/format/fixture.h"
 
 #define PICKLE(opcodes) ((Buffer){.items = "\x80\x02" opcodes, .count = sizeof("\x80\x02" opcodes) - 1})
@@ -45,6 +45,22 @@ static void equal_strings_are_written_alike_however_they_came(void **state)
     Buffer apart = pickle_write(arena, parse(PICKLE("(\x8c\1aX\1\0\0\0al."))).bytes;
     assert_int_equal(shared.count, apart.count);
     assert_memory_equal(shared.items, apart.items, shared.count);
+}
+
+static void a_repeated_key_of_any_kind_is_one_member(void **state)
+{
+    (void)state;
+    const Buffer pickles[] = {
+        PICKLE("}(C\1kK\1C\1kK\2u."),
+        PICKLE("}(\x8c\1\xfdK\1\x8c\1\xfdK\2u."),
+        PICKLE("}(cm\nf\nK\1cm\nf\nK\2u."),
+        PICKLE("}(\x8a\tbigbigbigK\1\x8a\tbigbigbigK\2u."),
+    };
+    for (size_t i = 0; i < COUNT_OF(pickles); i++) {
+        const Object *dict = parse(pickles[i]).root;
+        assert_int_equal(dict->members.count, 1);
+        assert_int_equal(dict->members.items[0].value->integer, 2);
+    }
 }
 
 static void damage_is_named(void **state)
@@ -132,6 +148,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(python_2_is_understood),
         TEST(equal_strings_are_written_alike_however_they_came),
+        TEST(a_repeated_key_of_any_kind_is_one_member),
         TEST(damage_is_named),
         TEST(nesting_is_cheap_up_to_its_limit),
         TEST(objects_are_counted),

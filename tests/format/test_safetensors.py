@@ -8,6 +8,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from convert.tiny import tiny
 from format import samples
 from format.driver import Rewriter
 from support.trees import assert_same
@@ -36,6 +37,40 @@ def test_tensors_pass_through(rewrite):
     with safetensors.safe_open(target, "pt") as file:
         assert file.metadata() == {"format": "pt"}
         assert_same({name: file.get_tensor(name) for name in file.keys()}, want, ordered=False)  # noqa: SIM118
+
+
+def test_notes_are_kept(rewrite):
+    notes = {"format": "mlx", "licence": 'étape "3"', "": ""}
+    source = safetensors.torch.save({"a": torch.ones(1)}, notes)
+    with safetensors.safe_open(rewrite(source, suffix=SUFFIX), "pt") as file:
+        assert file.metadata() == notes
+
+
+@pytest.mark.parametrize("target", [None, "hf"])
+def test_a_cast_keeps_the_notes(ckptfs, tmp_path, target):
+    tiny("llama").save_pretrained(tmp_path)
+    notes = {"format": "pt", "license": "apache-2.0"}
+    weights = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors", notes)
+    mount = ckptfs.mount(tmp_path, dtype="bf16", **{"as": target})
+    with safetensors.safe_open(mount / "model.safetensors", "pt") as file:
+        assert file.metadata() == notes
+        assert_same(file.get_tensor("model.norm.weight"), weights["model.norm.weight"].bfloat16())
+
+
+def test_every_type_that_the_library_saves_is_the_same_type_here(rewrite):
+    bits = torch.arange(48, dtype=torch.uint8).reshape(3, 16) % 2
+    want = {str(dtype).removeprefix("torch."): bits.clone().view(dtype) for dtype in safetensors.torch._SIZE}
+    assert {"float4_e2m1fn_x2", "float8_e8m0fnu"} <= set(want)
+    got = safetensors.torch.load_file(rewrite(safetensors.torch.save(want), suffix=SUFFIX))
+    assert rewrite.tensors == {name: f"{name} {list(tensor.shape)}" for name, tensor in want.items()}
+    for name, tensor in want.items():
+        assert got[name].dtype == tensor.dtype and torch.equal(got[name].view(torch.uint8), bits)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F4", [2, 3]), ("F6_E2M3", [4]), ("F6_E3M2", [4])])
+def test_what_torch_has_no_tensor_for_is_refused(rewrite, dtype, shape):
+    rewrite.refuses(by_hand({"a": entry(0, 3, dtype, shape)}, b"abc"), dtype, "no whole bytes", suffix=SUFFIX)
 
 
 def test_any_order_is_read_and_wide_types_are_aligned(rewrite):

@@ -112,3 +112,15 @@ def test_busy_and_dead_mount_points(ckptfs, source):
     message = ckptfs.run(source, mount, status=1).stderr
     mount.kill()
     assert "dead mount" in message and "clear it with" in message
+
+
+@pytest.mark.parametrize("topic", [[], ["export"]])
+def test_help_is_a_command_too(ckptfs, topic):
+    assert ckptfs.run("help", *topic).stdout == ckptfs.run(*topic, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"), [(["exprot", "a", "b"], "export"), (["inspct", "a"], "inspect"), (["help", "verfy"], "verify")]
+)
+def test_a_mistyped_command_names_the_nearest(ckptfs, words, meant):
+    assert f"the nearest is {meant}" in ckptfs.run(*words, status=2).stderr

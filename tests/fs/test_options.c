@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "reshard/view/options.h"
+#include "reshard/options/options.h"
 
 typedef struct {
     Arena *arena;

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from convert.tiny import saved, tiny
 from layout.megatron_models import Job, Megatron, shard_path
 from support.models import Gpt, shard_name
 from support.mounts import contents, listing
@@ -115,6 +116,14 @@ def test_another_file_in_a_tag_leaves_its_shards(mount, out):
         notes.write(" and more")
     MODEL.assert_shards(mount / TAG, 4)
     assert contents(out) == {f"{TAG}/loaded": b"", f"{TAG}/notes.txt": b"notes and more"}
+
+
+def test_weights_for_another_loader_leave_a_tags_shards(ckptfs, tmp_path, out):
+    source = MODEL.save_tag(tmp_path / "src", 2)
+    (source / TAG / "pytorch_model.bin").touch()
+    mount = ckptfs.mount(source, mp=4, save=out)
+    (mount / TAG / "model.safetensors").touch()
+    MODEL.assert_shards(mount / TAG, 4)
 
 
 def test_changing_one_shard_in_place_copies_its_whole_tag(mount, out):
@@ -264,3 +273,79 @@ def test_rank_folders_of_a_replaced_tag_are_hidden_too(ckptfs, tmp_path, out):
     (mount / "latest_checkpointed_iteration.txt").write_text("100")
     assert tree(mount) == tree(out)
     trained.assert_view(mount.path, job)
+
+
+@pytest.mark.parametrize("tag", ["", "step1"])
+@pytest.mark.parametrize(
+    ("view", "shard"),
+    [
+        ("as=llama,mp=2", "consolidated.00.pth"),
+        ("as=deepspeed,mp=2", f"release/{shard_name(1)}"),
+        ("as=megatron,mp=2", "release/mp_rank_01/model_optim_rng.pt"),
+        ("as=megatron,mp=2", "release/mp_rank_00_001/model_optim_rng.pt"),
+        ("as=hf", "model-00001-of-00002.safetensors"),
+    ],
+)
+def test_a_saved_shard_hides_the_converted_ones(ckptfs, tmp_path, out, llama_run, tag, view, shard):
+    mount = ckptfs.mount(llama_run, save=out, **{view: True})
+
+    def shards(folder):
+        names = [name for name in listing(mount / folder) if not name.startswith("step1/")]
+        return [name for name in names if name.endswith((".pt", ".pth", ".safetensors"))]
+
+    before = shards("step1")
+    (mount / tag / shard).parent.mkdir(exist_ok=True)
+    (mount / tag / shard).write_bytes(b"saved")
+    assert shards(tag) == [shard]
+    assert shards("" if tag else "step1") == ([] if tag else before)
+
+
+@pytest.fixture(scope="module")
+def llama_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    saved(tiny("llama", vocab_size=96), run / "step1")
+    (run / "latest").write_text("step1")
+    return run
+
+
+def test_a_save_folder_of_the_first_release_opens_whole(ckptfs, source, out):
+    """It recorded `-` for a removed path and `=` for a tag whose shards were saved over."""
+    TRAINED.save(out / "global_step200", 4)
+    (out / "latest").write_text("global_step200")
+    (out / ".ckptfs").write_bytes(f"\0={TAG}\n\0\0-{TAG}/notes.txt\n\0".encode())
+    mount = ckptfs.mount(source, mp=4, save=out, strict="on")
+    assert contents(mount) == {name: data for name, data in contents(out).items() if name != ".ckptfs"}
+
+
+def test_the_first_release_recorded_a_converted_root_under_its_tag(ckptfs, out, llama_run):
+    out.mkdir()
+    (out / ".ckptfs").write_bytes(b"\0=step1\n\0\0-consolidated.01.pth\n\0")
+    mount = ckptfs.mount(llama_run, mp=2, save=out, **{"as": "llama"})
+    assert sorted(os.listdir(mount)) == ["params.json", "step1"]
+
+
+def test_changing_a_converted_shard_in_place_copies_the_others(ckptfs, out, llama_run):
+    mount = ckptfs.mount(llama_run, mp=2, save=out, **{"as": "megatron"})
+    before = contents(mount)
+    (mount / "release/mp_rank_00/model_optim_rng.pt").chmod(0o600)
+    assert contents(mount) == before and contents(out / "release") == contents(mount / "release")
+
+
+def test_a_tag_saved_at_another_size_is_a_doubt(ckptfs, source, out):
+    TRAINED.save_tag(out, 4, tag="global_step200")
+    ckptfs.mount(source, mp=4, save=out, strict="on")
+    TRAINED.save_tag(out, 2, tag="global_step300")
+    ckptfs.refuses(source, "global_step200 was saved at mp=4", mp=2, save=out, strict="on")
+    mount = ckptfs.mount(source, mp=2, save=out)
+    assert "global_step200 was saved at mp=4" in mount.log() and "global_step300" not in mount.log()
+    TRAINED.assert_shards(mount / "global_step200", 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "other"),
+    [("megatron", "mp=2,pp=2", "mp=2"), ("llama", "mp=2", "mp=1"), ("deepspeed", "mp=2", "mp=1")],
+)
+def test_the_sizes_of_a_converted_save_are_checked_too(ckptfs, out, llama_run, family, sizes, other):
+    ckptfs.run("export", llama_run / "step1", out / "next", "-o", f"as={family},{sizes}")
+    assert "was saved at" not in ckptfs.mount(llama_run, save=out, **{f"as={family},{sizes}": True}).log()
+    assert f"was saved at {sizes}," in ckptfs.mount(llama_run, save=out, **{f"as={family},{other}": True}).log()

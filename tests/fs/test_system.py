@@ -147,6 +147,25 @@ def test_saved_files_belong_to_their_creators(machine):
     MODEL.assert_shards(machine.inside(machine.home / "mnt") / TAG, 1)
 
 
+def test_a_save_folder_that_root_makes_is_like_the_source(machine):
+    machine.run("chown", "-R", f"{ALICE}:{TEAM}", "src")
+    machine.run("chmod", "750", "src")
+    mount(machine, "mp=1,save=out")
+    machine.shell(as_user(ALICE), f"cp -r mnt/{TAG} mnt/next")
+    made = (machine.home / "out").stat()
+    assert (made.st_uid, made.st_gid, made.st_mode & 0o777) == (ALICE, TEAM, 0o750)
+
+
+def test_an_export_leaves_out_a_closed_lost_and_found_and_no_other_folder(machine):
+    out = machine.folder("out", owner=ALICE)
+    closed = machine.folder("src/lost+found", mode=0o700)
+    export = f"{machine.binary} export src out -o mp=4"
+    assert "lost+found" in machine.shell(as_user(ALICE), export).stderr
+    MODEL.assert_shards(out / TAG, 4)
+    closed.rename(closed.with_name("global_step50"))
+    assert "global_step50" in machine.shell(as_user(ALICE), export, status=1).stderr
+
+
 def test_a_link_in_the_save_folder_gives_only_its_readers_rights(machine):
     private = machine.folder("private", mode=0o700)
     (private / "file").write_text("root's")

@@ -1,6 +1,6 @@
 /* A distributed checkpoint's .metadata. Chunks hold zeros, and are tiled as a scan would tile them. */
 #include "reshard/format/dcp.h"
-#include "reshard/model/tiles.h"
+#include "reshard/tensor/tiles.h"
 #include "tests/fuzz/harness.h"
 
 static void check_tensor(Arena *arena, const DcpEntry *entry)

@@ -1,4 +1,4 @@
-#include "reshard/format/json.h"
+#include "reshard/format/text/json.h"
 #include "tests/fuzz/harness.h"
 
 static Object *read_back(Arena *arena, const char *text)

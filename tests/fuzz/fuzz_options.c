@@ -1,5 +1,5 @@
 /* The input is tried as a list of options and as the name of a view. */
-#include "reshard/view/options.h"
+#include "reshard/options/options.h"
 #include "tests/fuzz/harness.h"
 
 static void check_name(const View *view)

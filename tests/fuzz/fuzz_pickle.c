@@ -1,5 +1,5 @@
 /* A data.pkl with no archive around it, so that no length or CRC stops a mutation. Storages hold zeros. */
-#include "reshard/format/pickle.h"
+#include "reshard/format/pickle/pickle.h"
 #include "reshard/format/storage_id.h"
 #include "tests/fuzz/harness.h"
 

@@ -5,7 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "reshard/family/catalog.h"
+#include "reshard/rules/catalog.h"
 #include "tests/faults/view_digest.h"
 #include "tests/fuzz/harness.h"
 

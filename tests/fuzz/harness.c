@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "reshard/format/pickle.h"
+#include "reshard/format/pickle/pickle.h"
 #include "tests/faults/view_digest.h"
 
 typedef struct {

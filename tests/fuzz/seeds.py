@@ -15,7 +15,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from format import samples
+from format import samples, test_text
 from format.samples import packed, records, saved
 from fuzz import trees
 from support.mounts import REPOSITORY, contents
@@ -62,6 +62,10 @@ def json_seeds():
     return [json.dumps(value).encode(), json.dumps(value, indent=2, ensure_ascii=False).encode("utf-8-sig")]
 
 
+def yaml_seeds():
+    return [text.encode() for text in test_text.DOCUMENTS]
+
+
 def dcp_seeds():
     """A tensor in a grid of four chunks, and an object."""
     corners = [torch.Size([row, column]) for row in (0, 2) for column in (0, 3)]
@@ -87,14 +91,23 @@ def options_seeds():
 
 
 def rules_seeds():
-    """A file that only adds, and each built-in one made to stand alone."""
+    """A file that only adds, an architecture, and each built-in family made to stand alone."""
     added = {"facts": {"heads": "2 * mp"}, "tensors": [{"match": "*.up.weight", "axis": 0, "sections": [1, 2]}]}
     yield json.dumps(added).encode()
-    files = [json.loads(path.read_text()) for path in sorted(REPOSITORY.glob("reshard/family/rules/*"))]
+    files = [json.loads(path.read_text()) for path in sorted(REPOSITORY.glob("reshard/rules/*/*.json"))]
     facts = {name for rules in files for name in rules.get("facts", {})}
-    for rules in files:
+    layer = {"up.weight": {"shape": "[6, 8]", "axis": 0, "hf": "adapter.up.weight"}}
+    section = {"keys": {"wide": "is_wide"}, "absent": {"wide": False}, "only": {"clip": False}, "harmless": "note"}
+    yield json.dumps(
+        {"architecture": "new", "settings": {"is_wide": True}, "layer_tensors": layer, "hf": section}
+    ).encode()
+    for rules in (file for file in files if "family" in file):
         used = sorted(facts.intersection(re.findall(r"\w+", json.dumps(rules))))
-        alone = {"extends": "deepspeed", "facts": dict.fromkeys(used, 2) | rules.get("facts", {})}
+        alone = {
+            "extends": "deepspeed",
+            "architecture": "transformer",
+            "facts": dict.fromkeys(used, 2) | rules.get("facts", {}),
+        }
         yield json.dumps(rules | alone).encode()
 
 
@@ -125,6 +138,7 @@ SEEDS = {
     "legacy": legacy_seeds,
     "safetensors": safetensors_seeds,
     "json": json_seeds,
+    "yaml": yaml_seeds,
 }
 
 if __name__ == "__main__":

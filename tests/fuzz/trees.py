@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -12,6 +13,7 @@ from convert import tiny as hf
 from layout.megatron_models import TAG, Job, Megatron
 from layout.pipeline_models import Pipe
 from optimizer.made_up import Training, save
+from serving import tiny as served
 from support.models import Gpt, noise, shard_name
 from support.ranks import run_ranks
 
@@ -56,6 +58,21 @@ def save_torch_dist(folder):
     (folder / "latest_checkpointed_iteration.txt").write_text("100")
 
 
+def save_served(folder, tokenizer):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    served.build("llama", **sizes).bfloat16().save_pretrained(folder)
+    tokenizer(folder)
+
+
+def save_block_fp8(folder):
+    weights = hf.tiny("llama", **LLAMA).state_dict()
+    for name in [name for name in weights if "proj" in name]:
+        weights |= {name: weights[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(2, 2)}
+    save_file(weights, folder / "model.safetensors")
+    block = {"quant_method": "fp8", "weight_block_size": [3, 3]}
+    (folder / "config.json").write_text(json.dumps(LLAMA | {"model_type": "llama", "quantization_config": block}))
+
+
 SOURCES = [
     ("mp=2,dtype=bf16", lambda folder: tiny(head="tied").save_tag(folder, 1)),
     ("mp=1,quant=int8,groups=2", lambda folder: tiny(version=2).save(folder, 2)),
@@ -69,4 +86,8 @@ SOURCES = [
     ("mp=1", save_described),
     ("mp=2,as=megatron,vocab_multiple=4", lambda folder: hf.saved(hf.tiny("llama", **LLAMA), folder)),
     ("mp=2,pp=2", save_torch_dist),
+    ("quant=q4_k_m", lambda folder: save_served(folder, served.byte_pairs)),
+    ("as=gguf", lambda folder: save_served(folder, served.pieces)),
+    ("quant=w4a16", lambda folder: served.build("llama", hidden_size=32, intermediate_size=32).save_pretrained(folder)),
+    ("quant=fp8,dtype=fp16", save_block_fp8),
 ]

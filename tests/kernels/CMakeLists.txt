@@ -16,20 +16,31 @@ foreach(program check bench)
   target_link_libraries(kernels_${program} PRIVATE kernels_properties kernels)
 endforeach()
 
+if(CKPTFS_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(kernels_bench_gpu bench_gpu.c)
+  target_link_libraries(kernels_bench_gpu PRIVATE kernels_properties kernels CUDA::cudart_static)
+endif()
+
 if(CMAKE_PROJECT_NAME STREQUAL PROJECT_NAME)
   return()
 endif()
 
 # The real GPU sources, over a CUDA runtime that runs them on the CPU.
 set(cuda ../../kernels/cuda)
-add_library(kernels_emulated STATIC emulator/runtime.c ${cuda}/chunk.c ${cuda}/gpu.c ${cuda}/grid.cu)
-set_source_files_properties(${cuda}/grid.cu PROPERTIES LANGUAGE C COMPILE_OPTIONS "-xc;-ffp-contract=off")
-target_include_directories(kernels_emulated PRIVATE emulator)
-target_compile_options(kernels_emulated PRIVATE -UNDEBUG)
+add_library(kernels_emulated STATIC emulator/runtime.c ${cuda}/chunk.c ${cuda}/gpu.c ${cuda}/grid.c
+  ${cuda}/elements.cu ${cuda}/blocks.cu)
+set_source_files_properties(${cuda}/elements.cu ${cuda}/blocks.cu PROPERTIES LANGUAGE C COMPILE_OPTIONS -xc)
+target_include_directories(kernels_emulated PUBLIC emulator)
+target_compile_options(kernels_emulated PRIVATE -ffp-contract=off -UNDEBUG)
 target_link_libraries(kernels_emulated PUBLIC kernels_core)
 
 add_executable(kernels_check_emulated check.c)
 target_link_libraries(kernels_check_emulated PRIVATE kernels_properties kernels_emulated)
+
+add_executable(kernels_bench_gpu_emulated bench_gpu.c)
+target_link_libraries(kernels_bench_gpu_emulated PRIVATE kernels_properties kernels_emulated)
+add_test(NAME kernels_bench_gpu_emulated COMMAND kernels_bench_gpu_emulated 0 16384)
 
 foreach(name test_device test_pool)
   add_executable(kernels_${name} ${name}.c)

@@ -1,8 +1,8 @@
 /* bench cpu|cuda[:N]: each kernel's input rate beside memcpy's, best of several interleaved passes over data
  * far larger than the caches.
  *
- * On the CPU the kernels get 1 MiB at a time, as from a mount, and so stay on one core, whose time is
- * counted. On a GPU they get everything at once, from host memory to host memory, against the wall clock. */
+ * On the CPU the kernels get 1 MiB at a time, as from a mount, and processor time is counted. On a GPU they
+ * get everything at once, from host memory to host memory, against the wall clock. */
 #include "tests/kernels/sample.h"
 
 #include <stdio.h>
@@ -10,7 +10,8 @@
 #include <string.h>
 #include <time.h>
 
-enum { DATA = 512 << 20, READ = 1 << 20, PASSES = 5, ROW = 4096, GROUP = 256 << 10, SHARDS = 4, RUN = 2048 };
+enum { DATA = 512 << 20, READ = 1 << 20, PASSES = 5, SHARDS = 4, RUN = 2048 };
+enum { ROW = 4096, GROUP = 256 << 10, SMALL_GROUP = 128 };
 
 typedef struct Entry Entry;
 
@@ -30,6 +31,8 @@ struct Entry {
     KernelFloat to;
     KernelScheme scheme;
     int bits;
+    KernelCode code;
+    KernelBlock block;
 };
 
 static bool copy(const Call *call)
@@ -69,9 +72,12 @@ static bool transpose(const Call *call)
 /* Both passes: absmax of the values at `scanned`, and then the integers. */
 static bool scan_and_quantize(const Call *call, const uint8_t *scanned)
 {
-    static float maxima[DATA / ROW];
+    static float maxima[DATA / 2 / SMALL_GROUP];
     KernelQuant quant = {call->entry->scheme, call->entry->bits, call->entry->from};
-    KernelGroups groups = {quant.scheme == KERNEL_ROWWISE ? ROW : GROUP, 0};
+    KernelGroups groups = {quant.scheme == KERNEL_GROUPWISE ? GROUP
+                           : quant.scheme == KERNEL_PACKED  ? SMALL_GROUP
+                                                            : ROW,
+                           0};
     KernelInput *in = KERNEL_PLAIN(call->in, call->size);
     memset(maxima, 0,
            kernel_group_count(groups, call->size / kernel_float_size(quant.type)) * sizeof *maxima);
@@ -92,8 +98,25 @@ static bool quantize_cold(const Call *call)
 
 static bool dequantize(const Call *call)
 {
+    KernelGroups groups = {call->entry->code == KERNEL_E4M3 ? SMALL_GROUP : ROW, 0};
     return kernel_dequantize(call->device, call->out, call->entry->to, KERNEL_PLAIN(call->in, call->size),
-                             call->entry->bits, (KernelGroups){ROW, 0}, call->in);
+                             call->entry->code, groups, (const float *)call->in);
+}
+
+static bool encode(const Call *call)
+{
+    return kernel_encode(call->device, call->out, call->entry->block, KERNEL_PLAIN(call->in, call->size),
+                         call->entry->from);
+}
+
+static bool add_product(const Call *call)
+{
+    enum { RANK = 16 };
+    static float factor[DATA / ROW * RANK];
+    size_t width = ROW * kernel_float_size(call->entry->from);
+    KernelProduct product = {call->size / width, ROW, RANK, factor, factor, ROW * sizeof(float), 2};
+    return kernel_add_product(call->device, call->out, width, call->entry->to,
+                              (KernelPart){call->in, width, width}, call->entry->from, product);
 }
 
 static const Entry entries[] = {
@@ -112,9 +135,17 @@ static const Entry entries[] = {
     {"int8 from fp16, huge groups", quantize_cold, KERNEL_FP16, .scheme = KERNEL_GROUPWISE, 8},
     {"row8 from fp16", quantize, KERNEL_FP16, .scheme = KERNEL_ROWWISE, 8},
     {"row4 from fp16", quantize, KERNEL_FP16, .scheme = KERNEL_ROWWISE, 4},
-    {"row8 to fp16", dequantize, .to = KERNEL_FP16, .bits = 8},
+    {"fp8 from bf16", quantize, KERNEL_BF16, .scheme = KERNEL_FP8, 8},
+    {"w4a16 from bf16", quantize, KERNEL_BF16, .scheme = KERNEL_PACKED, 4},
+    {"q8_0 from bf16", encode, KERNEL_BF16, .block = KERNEL_Q8_0},
+    {"q4_0 from bf16", encode, KERNEL_BF16, .block = KERNEL_Q4_0},
+    {"q4_k from bf16", encode, KERNEL_BF16, .block = KERNEL_Q4_K},
+    {"q6_k from bf16", encode, KERNEL_BF16, .block = KERNEL_Q6_K},
+    {"row8 to fp16", dequantize, .to = KERNEL_FP16, .code = KERNEL_INT8},
+    {"fp8_block to bf16", dequantize, .to = KERNEL_BF16, .code = KERNEL_E4M3},
     {"mean of 2, fp16", mean, .from = KERNEL_FP16},
     {"transpose fp16", transpose, .from = KERNEL_FP16},
+    {"LoRA of rank 16 into bf16", add_product, KERNEL_BF16, .to = KERNEL_BF16},
 };
 
 enum { ENTRIES = sizeof entries / sizeof *entries };
@@ -131,17 +162,18 @@ static double rate_of(Call whole, bool on_cpu)
 {
     const Entry *entry = whole.entry;
     bool widens = entry->run == dequantize || (entry->run == cast && entry->to == KERNEL_FP32);
-    clockid_t clock = on_cpu ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC;
+    clockid_t clock = on_cpu ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_MONOTONIC;
     size_t step = on_cpu ? READ : DATA;
+    size_t size = on_cpu && entry->run == encode && kernel_block_is_searched(entry->block) ? DATA / 16 : DATA;
     double start = seconds_on(clock);
-    for (size_t at = 0; at < DATA; at += step) {
+    for (size_t at = 0; at < size; at += step) {
         Call call = {whole.device, entry, whole.out + (widens ? 2 * at : at), whole.in + at, whole.in, step};
         if (on_cpu)
             call.twin += (at + DATA / 2) % DATA;
         if (!entry->run(&call))
             return 0;
     }
-    return DATA / (seconds_on(clock) - start) / 1e9;
+    return (double)size / (seconds_on(clock) - start) / 1e9;
 }
 
 /* Values that are ordinary weights whichever type they are read as. */

@@ -8,10 +8,12 @@
 
 enum { EXIT_SKIPPED = 77 };
 
+enum { LONG_RUN = 10 }; /* rounds */
+
 /* A round is many small cases, which find edges, some of a few tiles or spans, and one of several chunks. */
 static bool run_rounds(KernelDevice *device, uint64_t rounds)
 {
-    bool held = properties_hold_at_edges(device);
+    bool held = properties_hold_at_edges(device) && (rounds < LONG_RUN || properties_hold_at_size(device));
     for (uint64_t seed = 0; held && seed < rounds * 250; seed++) {
         if (seed % 250 == 0)
             held = properties_hold(device, seed, 550000, 700000);

@@ -1,5 +1,6 @@
 #include "tests/kernels/properties.h"
 
+#include "kernels/device.h"
 #include "tests/kernels/reference.h"
 #include "tests/kernels/sample.h"
 
@@ -172,18 +173,21 @@ static bool absmax(Case *test)
 
 static bool scale_is_right(KernelQuant quant, float absmax)
 {
-    uint16_t half = kernel_rowwise_scale(quant, absmax);
-    double scale = quant.scheme == KERNEL_GROUPWISE ? kernel_groupwise_scale(quant, absmax)
-                                                    : reference_load((uint8_t *)&half, 0, KERNEL_FP16);
-    return kernel_can_quantize(quant, absmax) && scale == reference_scale(quant, absmax);
+    double scale = kernel_quant_scale(quant, absmax);
+    return kernel_can_quantize(quant, absmax) && scale == reference_scale(quant, absmax) &&
+           scale == reference_round(scale, kernel_quant_scale_type(quant));
 }
 
-/* Moves some weights to where a small error shows: halfway between two integers, or the end of the range. */
+/* Moves some weights to where a small error shows: halfway between two codes, or the end of the range. */
 static void sharpen_weights(Case *test, KernelQuant quant, KernelGroups groups, const float *maxima)
 {
     for (size_t i = 0; i < test->count; i += random_size(&test->random, 8)) {
         double absmax = maxima[group_of(groups, i)];
-        double steps = (double)random_below(&test->random, 1U << quant.bits) + 0.5;
+        unsigned code = (unsigned)random_below(&test->random, 1U << quant.bits);
+        double steps = code + 0.5;
+        if (kernel_quant_code(quant) == KERNEL_E4M3)
+            steps =
+                (reference_value(code % 126, KERNEL_E4M3) + reference_value(code % 126 + 1, KERNEL_E4M3)) / 2;
         double weight = fmin(steps * reference_scale(quant, absmax), absmax);
         reference_store(test->in, i, random_below(&test->random, 2) ? weight : -weight, test->type);
     }
@@ -191,7 +195,7 @@ static void sharpen_weights(Case *test, KernelQuant quant, KernelGroups groups, 
 
 static bool quantize(Case *test, KernelQuant quant, int exponent)
 {
-    bool packed = quant.scheme == KERNEL_ROWWISE && quant.bits == 4;
+    bool packed = quant.scheme != KERNEL_GROUPWISE && quant.bits == 4;
     test->count -= packed ? test->count % 2 : 0;
     KernelGroups groups = random_groups(test, packed ? 2 : 1);
     random_weights(&test->random, test->in, test->count, test->type, exponent);
@@ -204,8 +208,10 @@ static bool quantize(Case *test, KernelQuant quant, int exponent)
         held &= scale_is_right(quant, maxima[i]);
     for (size_t i = 0; i < test->count; i++) {
         double weight = reference_load(test->in, i, test->type);
-        unsigned code = (unsigned)reference_code(quant, maxima[group_of(groups, i)], weight);
-        if (packed)
+        unsigned code = reference_code(quant, maxima[group_of(groups, i)], weight);
+        if (packed && quant.scheme == KERNEL_PACKED)
+            test->expected[i / 2] = (uint8_t)(test->expected[i / 2] >> 4 | code << 4);
+        else if (packed)
             test->expected[i / 2] = (uint8_t)(test->expected[i / 2] << 4 | (code & 0xf));
         else
             test->expected[i] = (uint8_t)code;
@@ -234,26 +240,134 @@ static bool quantize_rows(Case *test)
     return quantize(test, quant, random_exponent(test));
 }
 
+static bool quantize_for_servers(Case *test)
+{
+    KernelQuant quant = {KERNEL_PACKED + random_below(&test->random, 3), 8, test->type};
+    if (quant.scheme == KERNEL_PACKED && random_below(&test->random, 2))
+        quant.bits = 4;
+    bool extreme = test->type != KERNEL_FP16 && random_below(&test->random, 8) == 0;
+    return quantize(test, quant,
+                    extreme ? (int)random_below(&test->random, 20) - 135 : random_exponent(test));
+}
+
 static bool dequantize(Case *test)
 {
-    int bits = random_below(&test->random, 2) ? 8 : 4;
-    size_t size = test->count * bits / 8;
-    size_t count = size * 8 / bits;
-    KernelGroups rows = random_groups(test, 8 / bits);
-    uint8_t *block = sample_allocate(1 + 2 * kernel_group_count(rows, count));
-    uint8_t *scales = block + 1;
-    random_floats(&test->random, scales, kernel_group_count(rows, count), KERNEL_FP16);
+    KernelCode code = (KernelCode)random_below(&test->random, KERNEL_E2M1 + 1);
+    size_t per_byte = code == KERNEL_INT4 || code == KERNEL_UINT4 || code == KERNEL_E2M1 ? 2 : 1;
+    size_t size = test->count / per_byte;
+    KernelGroups groups = random_groups(test, per_byte);
+    size_t group_count = kernel_group_count(groups, size * per_byte);
+    float *scales = sample_allocate(group_count * sizeof *scales);
+    random_floats(&test->random, (uint8_t *)scales, group_count, KERNEL_FP32);
+    if (random_below(&test->random, 2))
+        random_weights(&test->random, (uint8_t *)scales, group_count, KERNEL_FP32, random_exponent(test));
     random_bytes(&test->random, test->in, size);
-    for (size_t i = 0; i < count; i++) {
-        int field = bits == 8 ? test->in[i] : i % 2 ? test->in[i / 2] % 16 : test->in[i / 2] / 16;
-        int code = field < 1 << (bits - 1) ? field : field - (1 << bits);
-        double scale = reference_load(scales, group_of(rows, i), KERNEL_FP16);
-        reference_store(test->expected, i, code * scale, test->type);
+    for (size_t i = 0; i < size * per_byte; i++) {
+        bool is_high = (i % 2 == 1) != (code == KERNEL_INT4);
+        unsigned field = per_byte == 1 ? test->in[i] : is_high ? test->in[i / 2] / 16 : test->in[i / 2] % 16;
+        float value = (float)(reference_value(field, code) * scales[group_of(groups, i)]);
+        reference_store(test->expected, i, value, test->type);
     }
     bool ran =
-        kernel_dequantize(test->device, test->out, test->type, scatter(test, size), bits, rows, scales);
+        kernel_dequantize(test->device, test->out, test->type, scatter(test, size), code, groups, scales);
+    free(scales);
+    return ran;
+}
+
+/* The scalar loops are the reference for blocks; the mounts' tests hold these to llama.cpp. */
+static bool encode_as(Case *test, KernelBlock format)
+{
+    size_t size = kernel_block_elements(format);
+    size_t item = kernel_float_size(test->type);
+    test->count = test->count / size * size;
+    for (size_t first = 0, count; first < test->count; first += count) {
+        count = random_size(&test->random, test->count - first);
+        bool is_tiny = random_below(&test->random, 8) == 0;
+        int exponent = is_tiny ? -(int)random_below(&test->random, 140) : random_exponent(test);
+        random_weights(&test->random, test->in + first * item, count, test->type, exponent);
+        if (random_below(&test->random, 16) == 0)
+            random_floats(&test->random, test->in + first * item, 1, test->type);
+    }
+    KernelDevice *scalar = kernel_device_open("cpu", NULL, NULL);
+    device_set_loops(scalar, &scalar_loops);
+    kernel_encode(scalar, test->expected, format, KERNEL_PLAIN(test->in, test->count * item), test->type);
+    kernel_device_close(scalar);
+
+    size_t sound = 0;
+    while (sound < test->count && fabs(reference_load(test->in, sound, test->type)) <= 65504)
+        sound++;
+    return kernel_find_unsound_block(test->expected, test->count / size, format) == sound / size &&
+           kernel_encode(test->device, test->out, format, scatter_floats(test), test->type);
+}
+
+static bool encode(Case *test)
+{
+    return encode_as(test, (KernelBlock)random_below(&test->random, KERNEL_Q5_1 + 1));
+}
+
+static bool search(Case *test)
+{
+    test->count %= 20000; /* more than two pieces */
+    return encode_as(test, KERNEL_Q4_K + random_below(&test->random, 3));
+}
+
+static bool search_all(Case *test)
+{
+    return encode_as(test, KERNEL_Q4_K + test->type);
+}
+
+static void fill_factor(Case *test, void *values, size_t count, bool wild)
+{
+    if (wild)
+        random_floats(&test->random, values, count, KERNEL_FP32);
+    else
+        random_weights(&test->random, values, count, KERNEL_FP32, -1);
+}
+
+/* The rows of the input, the output and the right factor all have gaps between them. */
+static bool add_product_of(Case *test, size_t rows, size_t columns, size_t rank)
+{
+    KernelFloat to = random_below(&test->random, 2) ? test->type : KERNEL_FP32;
+    bool wild = random_below(&test->random, 4) == 0;
+    size_t pitch = columns + random_below(&test->random, 2);
+    size_t in_size = kernel_float_size(test->type);
+    float *left = sample_allocate(rows * rank * sizeof *left);
+    uint8_t *block = sample_allocate(1 + rank * pitch * sizeof(float));
+    uint8_t *right = block + 1;
+    fill_factor(test, left, rows * rank, wild);
+    fill_factor(test, right, rank * pitch, false);
+    random_weights(&test->random, test->in, rows * pitch, test->type, 0);
+
+    KernelProduct product = {rows, columns, rank, left, right, pitch * sizeof(float), 1.7F};
+    for (size_t i = 0; i < rows * pitch; i++) {
+        if (i % pitch == columns)
+            continue;
+        float sum = 0;
+        for (size_t k = 0; k < rank; k++) {
+            float factor;
+            memcpy(&factor, right + (k * pitch + i % pitch) * sizeof factor, sizeof factor);
+            sum = fmaf(left[i / pitch * rank + k], factor, sum);
+        }
+        double term = (float)((double)sum * product.scale);
+        reference_store(test->expected, i, (float)(term + reference_load(test->in, i, test->type)), to);
+    }
+    KernelPart in = {test->in, columns * in_size, pitch * in_size};
+    bool ran = kernel_add_product(test->device, test->out, pitch * kernel_float_size(to), to, in, test->type,
+                                  product);
+    free(left);
     free(block);
     return ran;
+}
+
+static bool add_product(Case *test)
+{
+    size_t columns = random_size(&test->random, test->count / 2 + 1);
+    return add_product_of(test, test->count / (columns + 1), columns, random_size(&test->random, 12));
+}
+
+static bool add_product_of_highest_rank(Case *test)
+{
+    return add_product_of(test, 67, 69, KERNEL_MAX_RANK); /* four chunks on a GPU */
 }
 
 /* Compares the whole output buffer, so a write before or after the result shows too. */
@@ -300,6 +414,10 @@ bool properties_hold(KernelDevice *device, uint64_t seed, size_t least, size_t m
         {"quantize groups", quantize_groups},
         {"quantize rows", quantize_rows},
         {"dequantize", dequantize},
+        {"add product", add_product},
+        {"quantize for servers", quantize_for_servers},
+        {"encode", encode},
+        {"search", search},
     };
     for (size_t i = 0; i < sizeof all / sizeof *all; i++) {
         Case test = {.device = device, .random = {seed * 100 + i}, .type = (KernelFloat)(seed % 3)};
@@ -351,6 +469,15 @@ static bool cast_every_tie(Case *test)
     return cast_to(test, to);
 }
 
+bool properties_hold_at_size(KernelDevice *device)
+{
+    bool held = run_case((Case){.device = device, .count = 10 << 20}, cast, "a cast of several pieces");
+    for (KernelFloat type = KERNEL_FP32; type <= KERNEL_BF16; type++)
+        held &= run_case((Case){.device = device, .type = type, .count = 300000}, search_all,
+                         "a search of two chunks");
+    return held;
+}
+
 bool properties_hold_at_edges(KernelDevice *device)
 {
     bool held = true;
@@ -367,5 +494,6 @@ bool properties_hold_at_edges(KernelDevice *device)
     }
     held &= run_case((Case){.device = device, .count = 600000}, transpose_large_matrix, "large matrix");
     held &= run_case((Case){.device = device, .count = 600000}, transpose_large_items, "large items");
+    held &= run_case((Case){.device = device, .count = 5000}, add_product_of_highest_rank, "highest rank");
     return held;
 }

@@ -67,21 +67,63 @@ static double multiplier(KernelQuant quant, double absmax)
 
 double reference_scale(KernelQuant quant, double absmax)
 {
+    double limit = ldexp(1, quant.bits - 1);
     if (quant.scheme == KERNEL_GROUPWISE)
         return (float)(1 / multiplier(quant, absmax));
-    float quotient = (float)(absmax / (ldexp(1, quant.bits - 1) - 1));
-    return reference_round(reference_round(quotient, quant.type), KERNEL_FP16);
+    if (quant.scheme == KERNEL_ROWWISE)
+        return reference_round(reference_round((float)(absmax / (limit - 1)), quant.type), KERNEL_FP16);
+    double scale = (float)(absmax / (quant.scheme == KERNEL_PACKED ? limit - 0.5 : 448));
+    if (quant.scheme == KERNEL_FP8_BLOCK)
+        return scale == 0 ? 1 : scale;
+    scale = reference_round(scale, quant.type);
+    return scale == 0 ? ldexp(1, -formats[quant.type].mantissa_bits) : scale;
 }
 
-int reference_code(KernelQuant quant, double absmax, double weight)
+double reference_value(unsigned field, KernelCode code)
+{
+    static const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    unsigned exponent = field / 8 % 16;
+    switch (code) {
+    case KERNEL_INT8:
+        return field < 128 ? field : field - 256.0;
+    case KERNEL_INT4:
+        return field < 8 ? field : field - 16.0;
+    case KERNEL_UINT8:
+        return field - 128.0;
+    case KERNEL_UINT4:
+        return field - 8.0;
+    case KERNEL_E2M1:
+        return field < 8 ? e2m1[field] : -e2m1[field - 8];
+    default:
+        if (field % 128 == 127)
+            return NAN;
+        return (field < 128 ? 1 : -1) *
+               (exponent ? ldexp(8 + field % 8, (int)exponent - 10) : ldexp(field % 8, -9));
+    }
+}
+
+/* The nearest code, or of two the even one. */
+static unsigned e4m3_of(double value)
+{
+    double magnitude = fmin(fabs(value), 448);
+    int last_place = (magnitude < 0x1p-6 ? -6 : ilogb(magnitude)) - 3;
+    return (unsigned)(8 * (last_place + 9) + (int)rint(ldexp(magnitude, -last_place))) +
+           (signbit(value) ? 128 : 0);
+}
+
+unsigned reference_code(KernelQuant quant, double absmax, double weight)
 {
     double scaled = (float)(weight * multiplier(quant, absmax));
-    if (quant.scheme == KERNEL_ROWWISE) {
+    if (quant.scheme != KERNEL_GROUPWISE) {
         double scale = reference_scale(quant, absmax);
         scaled = scale == 0 ? 0 : (float)(weight / scale);
-        if (quant.type == KERNEL_FP16)
-            scaled = reference_round(scaled, KERNEL_FP16);
     }
+    if (quant.scheme == KERNEL_PACKED || quant.scheme == KERNEL_FP8 ||
+        (quant.scheme == KERNEL_ROWWISE && quant.type == KERNEL_FP16))
+        scaled = reference_round(scaled, quant.type);
+    if (quant.scheme == KERNEL_FP8 || quant.scheme == KERNEL_FP8_BLOCK)
+        return e4m3_of(scaled);
     double limit = ldexp(1, quant.bits - 1);
-    return (int)fmin(fmax(rint(scaled), -limit), limit - 1);
+    return (unsigned)(int)(fmin(fmax(rint(scaled), -limit), limit - 1) +
+                           (quant.scheme == KERNEL_PACKED ? limit : 0));
 }

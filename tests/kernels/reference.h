@@ -12,6 +12,7 @@ double reference_load(const uint8_t *array, size_t index, KernelFloat type);
 /* Rounds, and stores any NaN as the canonical one. */
 void reference_store(uint8_t *array, size_t index, double value, KernelFloat type);
 
-/* The scale that is stored beside the integers, and a weight's integer. */
+/* The scale that is stored beside the codes; a weight's code, in the low bits; and what a code stands for. */
 double reference_scale(KernelQuant quant, double absmax);
-int reference_code(KernelQuant quant, double absmax, double weight);
+unsigned reference_code(KernelQuant quant, double absmax, double weight);
+double reference_value(unsigned field, KernelCode code);

@@ -14,7 +14,10 @@
 
 #include <cmocka.h>
 
-enum { READ = 300 << 10, LARGE = 3 << 20 }; /* in elements: three chunks of fp32, and several pieces */
+enum {
+    READ = 300 << 10,
+    LARGE = 3 << 20
+}; /* in elements: two chunks of fp32, and more than a lane has slots */
 
 static float weights[LARGE];
 static uint16_t halves[LARGE];
@@ -90,9 +93,24 @@ static void takes_the_same_memory_for_any_job(void **state)
     KernelDevice *device = open_fresh("cuda");
     assert_true(cast(device, 1));
     size_t taken = emulator.device_bytes;
-    assert_in_range(taken, 1, 17 << 20);
+    assert_in_range(taken, 1, 68 << 20);
     assert_true(cast(device, LARGE));
     assert_int_equal(emulator.device_bytes, taken);
+    kernel_device_close(device);
+}
+
+static void weights_cross_the_bus_once(void **state)
+{
+    (void)state;
+    enum { ROW = 1024 };
+    static float absmax[LARGE / ROW];
+    KernelDevice *device = open_fresh("cuda");
+    KernelInput *in = KERNEL_PLAIN(weights, sizeof weights);
+    KernelGroups rows = {ROW, 0};
+    assert_true(kernel_absmax(device, absmax, in, KERNEL_FP32, rows));
+    assert_true(kernel_quantize(device, halves, in, (KernelQuant){KERNEL_FP8, 8, KERNEL_FP32}, rows, absmax));
+    assert_int_equal(emulator.bytes_sent, sizeof weights + sizeof absmax);
+    assert_int_equal(emulator.launches, 3);
     kernel_device_close(device);
 }
 
@@ -250,6 +268,7 @@ int main(void)
         cmocka_unit_test(refuses_other_names),
         cmocka_unit_test(has_no_context_before_the_first_kernel),
         cmocka_unit_test(takes_the_same_memory_for_any_job),
+        cmocka_unit_test(weights_cross_the_bus_once),
         cmocka_unit_test(cuda_says_why_it_cannot_run),
         cmocka_unit_test(auto_says_once_that_there_is_no_gpu),
         cmocka_unit_test(survives_the_failure_of_every_call),

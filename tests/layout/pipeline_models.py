@@ -126,6 +126,18 @@ class Pipe:
             mp, pp
         )
 
+    def sequential_state(self, mp, rank, spread=False):
+        """A rank's file of GPT-NeoX with no pipeline."""
+        layers = {position: self.layer(position, mp, rank, spread) for position in self.shapes()}
+        weights = OrderedDict((f"sequential.{at}.{key}", layers[at][key]) for at in layers for key in layers[at])
+        return self.engine_state(mp, 1) | {"module": weights}
+
+    def nested_state(self, mp, rank):
+        """The same of Megatron-DeepSpeed, with the embedding and the first block."""
+        encoder = OrderedDict((f"layers.0.{key}", value) for key, value in self.layer(2, mp, rank).items())
+        table = {"word_embeddings": {"weight": self.layer(1, mp, rank)["word_embeddings.weight"]}}
+        return self.engine_state(mp, 1) | {"module": {"language_model": {"embedding": table, "encoder": encoder}}}
+
     def config(self, mp, pp):
         config = {"pipe-parallel-size": pp, "model-parallel-size": mp, "num-layers": self.blocks}
         config |= {"optimizer": {"type": "Adam"}, "no-weight-tying": not self.tied}

@@ -237,9 +237,10 @@ def test_as_hf_gives_what_the_per_rank_files_give(ckptfs, tmp_path):
     assert direct == indirect and sorted(direct) == ["config.json", "model.safetensors"]
 
 
-def test_optimizer_state_needs_dropping(ckptfs, tmp_path):
+def test_per_rank_files_need_the_optimizer_dropped(ckptfs, tmp_path):
     source = Run(optimizer=True).save(tmp_path / "src", Job())
-    ckptfs.refuses(source, "optimizer=drop", mp=2)
+    ckptfs.refuses(source, "optimizer=drop", mp=2, format="torch")
+    assert ckptfs.run("verify", source).stdout.startswith("ok")
     assert load(shard_path(ckptfs.mount(source, optimizer="drop").path, Job()))["optimizer"] is None
     (source / TAG / "metadata.json").unlink()
     ckptfs.refuses(source, "metadata.json", "finish the download or the save", optimizer="drop")
@@ -249,7 +250,7 @@ def test_optimizer_state_needs_dropping(ckptfs, tmp_path):
 def test_the_commands_in_the_manual(dense, tmp_path):
     (tmp_path / "checkpoints").symlink_to(dense)
     job = Job(mp=4, pp=2)
-    listed = run_in_sandbox("".join(commands_for("distributed.md", __file__)), tmp_path)
+    listed = run_in_sandbox("".join(commands_for("formats.md", __file__)), tmp_path)
     assert listed.split() == sorted(job.folder(*place) for place in job.places())
 
 

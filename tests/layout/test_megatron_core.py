@@ -139,13 +139,39 @@ def assert_only_dropping_helps(ckptfs, model, source, view, *message):
     ckptfs.refuses(source, *message, "optimizer=drop", **view.options())
     mount = ckptfs.mount(source, optimizer="drop", **view.options())
     assert [path.name for path in shard_path(mount, view).parent.iterdir()] == ["model_optim_rng.pt"]
-    assert_same(load(shard_path(mount, view)), model.state(view, 0, 0, 0) | {"optimizer": None}, ordered=False)
+    state = load(shard_path(mount, view))
+    assert_same(state, model.state(view, 0, 0, 0) | {"optimizer": None, "args": state["args"]}, ordered=False)
 
 
-def test_distributed_state_with_padding_is_refused_but_at_its_own_sizes(ckptfs, tmp_path):
+def test_the_state_of_a_job_that_pads_nothing(ckptfs, tmp_path):
+    """As Megatron Core wrote it before it aligned parameters."""
     model = Megatron(layers=2)
-    source = save_job(model, Job(), tmp_path / "source", True)
-    assert_only_dropping_helps(ckptfs, model, source, Job(mp=2), "distrib_optim.pt", "places are not certain")
+    saved = {job.mp: save_job(model, job, tmp_path / str(job.mp), True) for job in (Job(), Job(mp=2))}
+    for path in tmp_path.rglob("distrib_optim.pt"):
+        weights = load(path.with_name("model_optim_rng.pt"))["model"].values()
+        sizes = [weight.numel() for weight in weights if weight is not None][::-1]
+        state = load(path)
+        (buffer,) = state[0].values()
+        for kind in "param", "exp_avg", "exp_avg_sq":
+            slots = buffer[kind].split([-(-size // 64) * 64 for size in sizes[:-1]] + sizes[-1:])
+            buffer[kind] = torch.cat([slot[:size] for slot, size in zip(slots, sizes)])
+        buffer["numel_unpadded"] = sum(sizes)
+        torch.save(state, path)
+    assert_same_files(ckptfs.mount(saved[1], mp=2).path, saved[2])
+
+
+def with_unknown_buckets(source):
+    """Their size follows from their number, by a formula that has changed between versions."""
+    state = load(shard_path(source, Job()))
+    vars(state["args"]).update(overlap_grad_reduce=True, ddp_num_buckets=1)
+    torch.save(state, shard_path(source, Job()))
+    return source
+
+
+def test_padding_between_unknown_buckets_is_refused_but_at_its_own_sizes(ckptfs, tmp_path):
+    model = Megatron(layers=2)
+    source = with_unknown_buckets(save_job(model, Job(), tmp_path / "source", True))
+    assert_only_dropping_helps(ckptfs, model, source, Job(mp=2), "distrib_optim.pt", "is not certain")
     assert_same_files(ckptfs.mount(source, mp=1).path, source)
     ckptfs.refuses(source, "another type", "optimizer=drop", dtype="fp16")
     shard_path(source, Job()).with_name("distrib_optim.pt").unlink()
@@ -154,7 +180,7 @@ def test_distributed_state_with_padding_is_refused_but_at_its_own_sizes(ckptfs, 
 
 def test_distributed_state_that_the_view_would_pad_is_refused(ckptfs, tmp_path):
     model = Megatron(layers=1, **WIDE | {"inner": 192, "biased": True})
-    source = save_job(model, Job(), tmp_path / "source", True)
+    source = with_unknown_buckets(save_job(model, Job(), tmp_path / "source", True))
     assert_only_dropping_helps(ckptfs, model, source, Job(mp=2), "a job would pad", "valid sizes: 1 3")
 
 

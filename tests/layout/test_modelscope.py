@@ -267,6 +267,7 @@ def test_experts_are_not_guessed_to_be_whole(ckptfs, tmp_path):
 def test_the_experts_optimizer_can_only_be_dropped(ckptfs, tmp_path):
     torch.save({}, save_moe(tmp_path, "moe-cut", 1) / "model" / "expp_rank_0_mp_rank_00_optim_states.pt")
     ckptfs.refuses(tmp_path, "expp_rank_0", "optimizer=drop", mp=2)
+    assert ckptfs.run("verify", tmp_path).stdout.startswith("ok")
     assert_moe(ckptfs.mount(tmp_path, mp=2, optimizer="drop"), "moe-cut", 2)
 
 
@@ -347,3 +348,10 @@ def test_a_wrong_or_missing_trainer_state_is_refused(ckptfs, tmp_path):
     ckptfs.refuses(source, name, "meta.epoch", mp=1)
     (source / name).unlink()
     ckptfs.refuses(source, name, "missing", mp=1)
+
+
+@pytest.mark.parametrize(("mp", "world_size"), [(2, 8), (4, 16), (1, 4)])
+def test_the_world_keeps_its_data_parallel_replicas(ckptfs, tmp_path, mp, world_size):
+    save_model(tmp_path, "gpt3", 2, megatron=block(2, world_size=8))
+    settings = json.loads((ckptfs.mount(tmp_path, mp=mp, dtype="bf16") / "configuration.json").read_text())
+    assert settings["megatron"] == block(mp, world_size=world_size)

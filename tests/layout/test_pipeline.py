@@ -97,31 +97,19 @@ def test_yaml_is_edited_in_place(ckptfs, tmp_path, before, after):
 
 def test_neox_with_no_pipeline(ckptfs, tmp_path):
     model = MODELS["neox-llama"]
-
-    def state(mp, rank, spread=False):
-        layers = {position: model.layer(position, mp, rank, spread) for position in model.shapes()}
-        weights = OrderedDict((f"sequential.{at}.{key}", layers[at][key]) for at in layers for key in layers[at])
-        return model.engine_state(mp, 1) | {"module": weights}
-
-    source = save_files(tmp_path / "src", [state(2, rank, spread=True) for rank in range(2)])
+    source = save_files(tmp_path / "src", [model.sequential_state(2, rank, spread=True) for rank in range(2)])
     model.save_config(source, 2, 0)
     mount = ckptfs.mount(source, mp=3, vocab=VOCAB)
     for rank in range(3):
-        assert_same(load(mount / shard_name(rank)), state(3, rank))
+        assert_same(load(mount / shard_name(rank)), model.sequential_state(3, rank))
     assert yaml.safe_load((mount / "configs/model.yml").read_text()) == model.config(3, 0)
 
 
 def test_the_fork_with_no_pipeline(ckptfs, tmp_path):
     model = MODELS["fork-blocks"]
-
-    def state(mp, rank):
-        encoder = OrderedDict((f"layers.0.{key}", value) for key, value in model.layer(2, mp, rank).items())
-        table = {"word_embeddings": {"weight": model.layer(1, mp, rank)["word_embeddings.weight"]}}
-        return model.engine_state(mp, 1) | {"module": {"language_model": {"embedding": table, "encoder": encoder}}}
-
-    mount = ckptfs.mount(save_files(tmp_path / "src", [state(2, rank) for rank in range(2)]), mp=3)
+    mount = ckptfs.mount(save_files(tmp_path / "src", [model.nested_state(2, rank) for rank in range(2)]), mp=3)
     for rank in range(3):
-        assert_same(load(mount / shard_name(rank)), state(3, rank))
+        assert_same(load(mount / shard_name(rank)), model.nested_state(3, rank))
 
 
 def test_the_fork_is_refused_if_its_arguments_do_not_date_it(ckptfs, tmp_path):
@@ -154,8 +142,8 @@ def test_layers_with_no_model_axis_keep_their_names(ckptfs, tmp_path):
     source = save_files(tmp_path / "src", [{"module": None, "mp_world_size": 2}] * 2)
     for name, state in layers.items():
         torch.save(state, source / name)
-    ckptfs.refuses(source, "0.weight", "unknown=replicate", pp=3)
-    mount = ckptfs.mount(source, pp=3, unknown="replicate")
+    ckptfs.refuses(source, "0.weight", "unknown=replicate", mp=2)
+    mount = ckptfs.mount(source, pp=3)
     expected = layers | {shard_name(rank): {"module": None, "mp_world_size": 3} for rank in range(3)}
     assert_same({path.name: load(path) for path in Path(mount).iterdir()}, expected, ordered=False)
 

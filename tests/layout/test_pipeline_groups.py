@@ -67,7 +67,7 @@ def test_the_scheduler_follows_the_groups(ckptfs, tmp_path):
 def test_groups_that_no_stage_puts_in_order_are_kept_apart(ckptfs, tmp_path):
     source = save(tmp_path, LAYER_FILES | engine_files([0, 2, 4], by_layer))
     assert_view(ckptfs, source, [0, 1, 2, 3, 4], by_layer)
-    ckptfs.refuses(source, "no stage tells the order", "optimizer=drop", pp=1, **OPTIONS)
+    ckptfs.refuses(source, "no stage records the order", "optimizer=drop", pp=1, **OPTIONS)
 
 
 def test_groups_with_the_same_options_are_told_by_their_place_alone(ckptfs, tmp_path):

@@ -59,9 +59,16 @@ def test_the_reference_has_every_key_and_function(ckptfs, folder):
         message = ckptfs.refuses(folder / "novel", "wrong.json:1", rules=folder / "wrong.json")
         return re.findall(r"\w+", message.rpartition(":")[2])
 
-    keys = known({"wrong": 1}) + known({"tensors": [{"wrong": 1}]})
+    wrong = {"wrong": 1}
+    sections = [wrong, {"tensors": [wrong]}, {"convert": wrong}, {"torch_dist": wrong}]
+    sections += [{"convert": {key: [wrong]}} for key in ("names", "parts", "settings")]
+    sections += [
+        {"architecture": "new"} | rules for rules in (wrong, {"hf": {"model_type": "a", "class": "A"} | wrong})
+    ]
+    sections += [{"architecture": "new", "tensors": {"a": wrong}, "hf": {"model_type": "a", "class": "A"}}]
+    keys = [key for rules in sections for key in known(rules)]
     functions = known({"facts": {"heads": "wrong()"}})
-    assert {"tensors", "axis", "round_up"} <= {*keys, *functions}
+    assert {"tensors", "axis", "holds", "stacks", "round_up"} <= {*keys, *functions}
     text = page("rules.md")
     assert [key for key in keys if f"`{key}`" not in text] + [
         name for name in functions if f"`{name}(" not in text

@@ -15,6 +15,7 @@ from support.trees import assert_same, load
 sat = import_sat()
 
 from sat.model import GLM130B, BaseModel, GLMModel  # noqa: E402
+from sat.model.finetune.lora2 import LoraMixin  # noqa: E402
 from sat.model.official import ChatGLMModel, GPT2Model  # noqa: E402
 from sat.training.model_io import load_checkpoint, save_checkpoint  # noqa: E402
 
@@ -159,6 +160,27 @@ def save_by_hand(folder, weights, **config):
     (folder / "latest").write_text("1")
     (folder / "model_config.json").write_text(json.dumps(SIZES | MODELS["grouped-gated-experts"][2] | config))
     return folder
+
+
+def test_lora_that_is_not_merged_is_served_at_its_own_size_only(ckptfs, tmp_path):
+    def job(rank):
+        model, args = build("cross-attention", 2)
+        model.add_mixin("lora", LoraMixin(1, r=4), reinit=True)
+        for name, parameter in model.named_parameters():
+            is_own = "matrix" in name or getattr(parameter, "model_parallel", False)
+            parameter.data = noise(f"{name} {rank if is_own else 0}", *parameter.shape)
+        args.save = str(tmp_path)
+        save_checkpoint(7, model, None, None, args)
+        return model.state_dict()
+
+    weights = run_ranks(2, job)
+    mount = ckptfs.mount(tmp_path, dtype="bf16", strict="on")
+    for rank in range(2):
+        (path,) = mount.path.glob(f"*/{shard_name(rank)}")
+        assert_same(
+            load(path)["module"], {name: part.bfloat16() for name, part in weights[rank].items()}, ordered=False
+        )
+    ckptfs.refuses(tmp_path, "LoRA is not merged", "valid sizes: 2", mp=1)
 
 
 def test_more_ranks_than_key_value_heads_are_refused(ckptfs, tmp_path, grouped):

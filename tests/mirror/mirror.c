@@ -1,13 +1,15 @@
-/* mirror FOLDER MOUNT_POINT MILLISECONDS
+/* mirror FOLDER MOUNT_POINT MILLISECONDS [blank]
  *
  * Shows a folder as network storage would: every read waits, and many can wait at once. The kernel caches
  * what was read, so a new mount is a cold one. Prints its counts as JSON when it is unmounted.
+ * With `blank`, all files have one inode number and one time, as a store that keeps neither may report.
  */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fuse.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -18,6 +20,7 @@
 
 static int root;
 static useconds_t delay;
+static bool is_blank;
 static atomic_long bytes;
 static atomic_long reads;
 static atomic_long lone_reads; /* those that began while no other was waiting */
@@ -40,7 +43,13 @@ static void *on_init(struct fuse_conn_info *connection, struct fuse_config *conf
 static int on_getattr(const char *path, struct stat *status, struct fuse_file_info *file)
 {
     (void)file;
-    return fstatat(root, relative(path), status, 0) ? -errno : 0;
+    if (fstatat(root, relative(path), status, 0))
+        return -errno;
+    if (is_blank && S_ISREG(status->st_mode)) {
+        status->st_ino = 2;
+        status->st_mtim = status->st_ctim = (struct timespec){0};
+    }
+    return 0;
 }
 
 static int on_readdir(const char *path, void *buffer, fuse_fill_dir_t fill, off_t offset,
@@ -88,9 +97,10 @@ static int on_release(const char *path, struct fuse_file_info *file)
 
 int main(int count, char **arguments)
 {
-    root = count == 4 ? open(arguments[1], O_RDONLY | O_DIRECTORY) : -1;
+    is_blank = count == 5;
+    root = count == 4 || is_blank ? open(arguments[1], O_RDONLY | O_DIRECTORY) : -1;
     if (root < 0) {
-        fputs("usage: mirror FOLDER MOUNT_POINT MILLISECONDS\n", stderr);
+        fputs("usage: mirror FOLDER MOUNT_POINT MILLISECONDS [blank]\n", stderr);
         return 2;
     }
     delay = (useconds_t)(strtod(arguments[3], NULL) * 1000);

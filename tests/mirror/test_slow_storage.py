@@ -1,7 +1,14 @@
 """What a mount asks of storage on which every read is slow."""
 
-import pytest
+import json
+import mmap
 
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from optimizer import made_up
 from support.mirror import Mirror
 from support.models import Gpt, shard_name
 from support.trees import load
@@ -41,3 +48,59 @@ def test_one_rank_fetches_only_the_source_rank_that_it_is_cut_from(ckptfs, sourc
         with ckptfs.mount(mirror, mp=4, heads=MODEL.heads) as mount:
             load(mount / shard_name(0))
         assert mirror.counts()["bytes"] < size_of(source) / 2
+
+
+def save_zero(folder):
+    made_up.save(folder, made_up.Training(Gpt(layers=1, hidden=192)).zero_files(1, 60))
+    return {"mp": 2, "heads": 12}
+
+
+def save_safetensors(folder):
+    """Each header is longer than what is first asked of a file."""
+    folder.mkdir()
+    index = {}
+    for part in range(60):
+        tensors = {f"layers.{part}.experts.{number}.weight": torch.zeros(8, 8) for number in range(400)}
+        save_file(tensors, folder / f"model-{part + 1:05d}-of-00060.safetensors")
+        index |= dict.fromkeys(tensors, f"model-{part + 1:05d}-of-00060.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    (folder / "config.json").write_text('{"model_type": "novel"}')
+    return {"dtype": "bf16"}
+
+
+@pytest.mark.parametrize("save", [save_zero, save_safetensors])
+def test_the_headers_of_many_files_are_fetched_side_by_side(ckptfs, tmp_path, save):
+    options = save(tmp_path / "source")
+    with Mirror(tmp_path / "source", tmp_path, milliseconds=40) as mirror:
+        with ckptfs.mount(mirror, **options) as mount:
+            assert size_of(mount.path)
+        assert mirror.counts()["lone_reads"] < 40
+
+
+@pytest.fixture(scope="module")
+def mapped(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mapped")
+    save_file(
+        {f"w{index:02d}": torch.full([1024, 1024], float(index)) for index in range(24)}, folder / "model.safetensors"
+    )
+    (folder / "config.json").write_text('{"model_type": "novel"}')
+    return folder
+
+
+def test_a_reader_of_one_mapped_tensor_fetches_little_else(ckptfs, mapped, tmp_path):
+    with Mirror(mapped, tmp_path, milliseconds=1) as mirror:
+        with ckptfs.mount(mirror, dtype="bf16") as mount, safe_open(mount / "model.safetensors", "pt") as file:
+            assert file.get_tensor("w07").clone().eq(7).all()
+        assert mirror.counts()["bytes"] < size_of(mapped) / 4
+
+
+def test_what_lies_between_the_tensors_that_a_loader_touches_is_fetched_ahead(ckptfs, mapped, tmp_path):
+    with Mirror(mapped, tmp_path, milliseconds=1) as mirror:
+        with ckptfs.mount(mirror, dtype="bf16") as mount:
+            with (
+                (mount / "model.safetensors").open("rb") as file,
+                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view,
+            ):
+                touched = [view[(2 * index + 1) << 20 | 1] for index in range(12)]
+            assert any(touched)
+        assert size_of(mapped) / 3 < mirror.counts()["bytes"] < size_of(mapped) * 0.55

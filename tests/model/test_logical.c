@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "reshard/model/cut.h"
+#include "reshard/tensor/cut.h"
 
 static Arena *arena;
 static uint64_t random_state;

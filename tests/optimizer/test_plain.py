@@ -7,7 +7,7 @@ import torch
 
 from optimizer.made_up import Training, assert_files, save
 from support.docs import code_blocks
-from support.models import Gpt, shard_name
+from support.models import Gpt, save_files, shard_name
 from support.trees import assert_same, load
 
 TRAINING = Training()
@@ -167,3 +167,15 @@ def test_state_that_cannot_be_cut_is_refused(ckptfs, tmp_path, edit, words):
     ckptfs.refuses(source, words, "optimizer=drop", mp=4, **TRAINING.options)
     mount = ckptfs.mount(source, mp=4, optimizer="drop", **TRAINING.options)
     assert_files(mount, TRAINING.files(lambda *_: None, 4))
+
+
+def test_parameters_that_share_their_data_do_not_share_their_moments(ckptfs, tmp_path):
+    states = Gpt(head="tied", dtype=torch.float32).states(2)
+    for state in states:
+        params = [(name, torch.nn.Parameter(tensor)) for name, tensor in state["module"].items()]
+        optimizer = torch.optim.Adam(params, lr=0.0)
+        for _, param in params:
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        state["optimizer"] = optimizer.state_dict()
+    ckptfs.refuses(save_files(tmp_path, states), "final_linear.weight", "share their data", mp=1)

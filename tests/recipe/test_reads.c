@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "reshard/recipe/audit.h"
 #include "tests/recipe/fixture.h"
 
 enum { ROW = 8 * KIB, ROWS = 512, SIZE = ROW * ROWS };
@@ -113,9 +114,6 @@ static void damage_never_gains_a_valid_crc(void **state)
     const Recipe *halves = directory_of(columns(record, 0, ROW / 2), columns(record, ROW / 2, ROW / 2));
     assert_read_fails(halves, 0, 1, EIO, "shard.pt: data/7 is damaged");
 
-    Readable part = readable(recipe_slice(arena, record, 0, 10));
-    assert_false(recipe_check_records(runtime, &part, &error));
-
     /* Whole records are not read: they keep the CRC that shows their damage. */
     stats = (Stats){0};
     uint32_t twice = (uint32_t)crc32_combine(crc, crc, SIZE);
@@ -125,6 +123,73 @@ static void damage_never_gains_a_valid_crc(void **state)
     /* A rank that needs half of a record reads only that. */
     assert_true(try_read(recipe_crc(arena, columns(record, 0, ROW / 2)), 0, 4, &crc, &error));
     assert_int_equal(stats.source_bytes_read, SIZE / 2);
+}
+
+static const Recipe *halves_of(const Recipe *record, const Recipe *again)
+{
+    return directory_of(recipe_slice(arena, record, 0, SIZE / 2),
+                        recipe_slice(arena, again, SIZE / 2, SIZE / 2));
+}
+
+static void a_file_checks_a_record_that_its_crcs_cover_only_together(void **state)
+{
+    (void)state;
+    uint32_t crc;
+    const Recipe *record = damaged_record(random_bytes(SIZE), &crc);
+    const Recipe *parsed_again = recipe_record(arena, open_file("shard.pt"), crc, "data/7");
+    assert_read_fails(halves_of(record, parsed_again), 0, 8, EIO, "data/7 is damaged");
+
+    /* A copy meets each CRC alone, and leaves it in the cache. */
+    restart((RuntimeOptions){.cache = CACHE_AUTO});
+    for (uint64_t offset = 0; offset < SIZE; offset += SIZE / 2)
+        assert_true(
+            try_read(recipe_crc(arena, recipe_slice(arena, record, offset, SIZE / 2)), 0, 4, &crc, &error));
+    restart((RuntimeOptions){.cache = CACHE_AUTO});
+    assert_read_fails(halves_of(record, record), 0, 8, EIO, "data/7 is damaged");
+    assert_int_equal(stats.cache_hits, 2);
+}
+
+static void the_cache_remembers_that_such_a_record_is_sound(void **state)
+{
+    (void)state;
+    char *bytes = random_bytes(SIZE);
+    const Recipe *file = file_of("shard.pt", bytes, SIZE);
+    uint32_t crcs[] = {crc_of(bytes, SIZE / 2), crc_of(bytes + SIZE / 2, SIZE / 2)};
+    for (int mount = 0; mount < 2; mount++) {
+        restart((RuntimeOptions){.cache = CACHE_AUTO});
+        const Recipe *record = recipe_record(arena, file, crc_of(bytes, SIZE), "data/7");
+        assert_reads(halves_of(record, record), 0, sizeof crcs, crcs);
+        assert_int_equal(stats.source_bytes_read > 0, mount == 0);
+    }
+}
+
+static void audits_sum_a_record_once_however_it_is_cut(void **state)
+{
+    (void)state;
+    uint32_t crc;
+    const Recipe *record = damaged_record(random_bytes(SIZE), &crc);
+    Sums *sums = sums_new();
+    for (uint64_t column = 0; column < ROW; column += ROW / 4) {
+        const Recipe *piece = columns(record, column, ROW / 4);
+        Audit *audit = audit_open(sums, piece, &error);
+        assert_true(audit_range(audit, 0, recipe_size(piece) / 2, &error));
+        assert_int_equal(stats.source_bytes_read, column ? SIZE : SIZE / 2);
+        assert_false(audit_finish(audit, &error));
+        assert_non_null(strstr(error.message, "shard.pt: data/7 is damaged"));
+        audit_close(audit);
+    }
+    assert_int_equal(stats.source_bytes_read, SIZE);
+    sums_free(sums);
+}
+
+static void any_read_of_a_deflated_record_checks_it(void **state)
+{
+    (void)state;
+    char *bytes = random_bytes(MIB);
+    const Recipe *stream = deflated(bytes, MIB);
+    assert_reads(recipe_inflate(arena, stream, MIB, crc_of(bytes, MIB), "data/0"), 0, 8, bytes);
+    assert_read_fails(recipe_inflate(arena, stream, MIB, crc_of(bytes, MIB) ^ 1, "data/0"), 0, 8, EIO,
+                      "CRC-32");
 }
 
 static void *read_directory(void *directory)
@@ -171,10 +236,10 @@ static void a_deflate_stream_must_give_its_exact_size(void **state)
     (void)state;
     const Recipe *stream = deflated(random_bytes(MIB), MIB);
     const Recipe *wrong[] = {
-        recipe_inflate(arena, stream, MIB - 1, "data/0"),
-        recipe_inflate(arena, stream, MIB + 1, "data/0"),
-        recipe_inflate(arena, recipe_slice(arena, stream, 0, 100 * KIB), MIB, "data/0"),
-        recipe_inflate(arena, recipe_literal(arena, "\xff\xff\xff", 3), 100, "data/0"),
+        recipe_inflate(arena, stream, MIB - 1, 0, "data/0"),
+        recipe_inflate(arena, stream, MIB + 1, 0, "data/0"),
+        recipe_inflate(arena, recipe_slice(arena, stream, 0, 100 * KIB), MIB, 0, "data/0"),
+        recipe_inflate(arena, recipe_literal(arena, "\xff\xff\xff", 3), 100, 0, "data/0"),
     };
     for (size_t i = 0; i < COUNT_OF(wrong); i++)
         assert_read_fails(wrong[i], 0, 10, EIO, "data/0 is damaged");
@@ -201,7 +266,7 @@ static void make_bad_recipe(void *which)
         recipe_quantize_rows(arena, ten, FLOAT16, 1, 4, "w");
         break;
     case 5:
-        recipe_inflate(arena, ten, SIZE, "bomb");
+        recipe_inflate(arena, ten, SIZE, 0, "bomb");
         break;
     case 6:
         recipe_load(arena, recipe_record(arena, ten, 1234, "data.pkl"));
@@ -227,6 +292,10 @@ int main(void)
         FIXTURE_TEST(a_read_computes_its_own_bytes_and_each_scale_once),
         FIXTURE_TEST(bad_values_fail_only_the_reads_that_need_them),
         FIXTURE_TEST(damage_never_gains_a_valid_crc),
+        FIXTURE_TEST(a_file_checks_a_record_that_its_crcs_cover_only_together),
+        FIXTURE_TEST(the_cache_remembers_that_such_a_record_is_sound),
+        FIXTURE_TEST(audits_sum_a_record_once_however_it_is_cut),
+        FIXTURE_TEST(any_read_of_a_deflated_record_checks_it),
         FIXTURE_TEST(many_readers_share_one_crc_pass),
         FIXTURE_TEST(offsets_past_4_gib),
         FIXTURE_TEST(a_deflate_stream_must_give_its_exact_size),

@@ -5,6 +5,7 @@
 #include <sys/param.h>
 
 #include "kernels/kernels.h"
+#include "reshard/recipe/audit.h"
 #include "tests/recipe/fixture.h"
 
 enum { FILES = 3, FILE_SIZE = 3 * MIB };
@@ -46,7 +47,7 @@ static Tree make_leaf(size_t size)
     if (form == 1)
         tree.recipe = recipe_literal(trees, tree.bytes, size);
     if (form == 2 && size < 300 * KIB)
-        tree.recipe = recipe_inflate(trees, deflated(tree.bytes, size), size, "packed");
+        tree.recipe = recipe_inflate(trees, deflated(tree.bytes, size), size, 0, "packed");
     if (random_below(2))
         tree.recipe = recipe_record(trees, tree.recipe, crc_of(tree.bytes, size), "record");
     return tree;
@@ -145,48 +146,94 @@ static Tree make_combine(size_t size, int depth)
     return tree;
 }
 
+/* The scale of a group, which is one row of a tile. */
+static size_t tile_of(ScaleTiles tiles, size_t first_row, size_t group)
+{
+    return (first_row + group / tiles.across) / tiles.rows * tiles.across + group % tiles.across;
+}
+
 /* The values, followed by their scales. */
 static Tree make_quantized(size_t size, int depth)
 {
-    bool by_rows = random_below(2);
-    int bits = by_rows ? 4 << random_below(2) : 2 + (int)random_below(7);
-    KernelQuant quant = {by_rows ? KERNEL_ROWWISE : KERNEL_GROUPWISE, bits, random_below(3)};
-    size_t packed = by_rows && bits == 4 ? 2 : 1;
-    size_t count = random_size(size);
-    KernelGroups groups = {howmany(size, count) * packed, 0};
+    KernelScheme scheme = random_below(KERNEL_FP8_BLOCK + 1);
+    int bits = scheme == KERNEL_GROUPWISE ? 2 + (int)random_below(7)
+               : scheme >= KERNEL_FP8     ? 8
+                                          : 4 << random_below(2);
+    KernelQuant quant = {scheme, bits, random_below(3)};
+    size_t packed = 8 / kernel_code_bits(kernel_quant_code(quant));
+    size_t rows = random_size(size);
+    bool is_tiled = scheme >= KERNEL_PACKED;
+    ScaleTiles tiles = {is_tiled ? random_size(rows) : 1, 0, is_tiled ? random_size(size / rows) : 1};
+    size_t count = rows * tiles.across;
+    KernelGroups groups = {tiles.columns = howmany(size, count) * packed, 0};
     size_t input_size = count * groups.size * kernel_float_size(quant.type);
     size_t values_size = count * groups.size / packed;
     Tree input = random_tree(input_size, depth);
-    float *absmax = NEW_ARRAY(trees, float, count);
+    float *absmax = NEW_ARRAY(trees, float, count), *of_tiles = NEW_ARRAY(trees, float, count);
     kernel_absmax(cpu, absmax, KERNEL_PLAIN(input.bytes, input_size), quant.type, groups);
-
-    Tree tree = blank(values_size + count * sizeof(float));
-    char *scale = tree.bytes + values_size;
     for (size_t i = 0; i < count; i++) {
         if (!kernel_can_quantize(quant, absmax[i]))
             return input;
-        scale = by_rows ? mempcpy(scale, &(uint16_t){kernel_rowwise_scale(quant, absmax[i])}, 2)
-                        : mempcpy(scale, &(float){kernel_groupwise_scale(quant, absmax[i])}, 4);
+        of_tiles[tile_of(tiles, 0, i)] = MAX(of_tiles[tile_of(tiles, 0, i)], absmax[i]);
+    }
+
+    Tree tree = blank(values_size + count * sizeof(float));
+    for (size_t i = 0; i < count; i++) {
+        absmax[i] = of_tiles[tile_of(tiles, 0, i)];
+        kernel_float_store(tree.bytes + values_size, tile_of(tiles, 0, i),
+                           kernel_quant_scale(quant, absmax[i]), kernel_quant_scale_type(quant));
     }
     kernel_quantize(cpu, tree.bytes, KERNEL_PLAIN(input.bytes, input_size), quant, groups, absmax);
-    Quantized made = (by_rows ? recipe_quantize_rows : recipe_quantize_groups)(
-        trees, input.recipe, float_types[quant.type], count, bits, "w");
+    Quantized made = is_tiled ? recipe_quantize_tiles(trees, input.recipe, quant, tiles, "w")
+                              : (scheme == KERNEL_ROWWISE ? recipe_quantize_rows : recipe_quantize_groups)(
+                                    trees, input.recipe, float_types[quant.type], count, bits, "w");
     tree.recipe = recipe_concat(trees, (const Recipe *[]){made.values, made.scales}, 2);
     return tree;
 }
 
 static Tree make_dequantized(size_t size, int depth)
 {
-    int bits = 4 << random_below(2);
-    size_t rows = random_size(size / 4 + 1);
-    size_t columns = 2 * howmany(size, 4 * rows);
-    size_t values_size = rows * columns * bits / 8;
+    static const KernelCode codes[] = {KERNEL_INT8,  KERNEL_INT4, KERNEL_UINT8,
+                                       KERNEL_UINT4, KERNEL_E4M3, KERNEL_E2M1};
+    KernelFloat scale_type = random_below(3), to = random_below(3);
+    size_t pairs = howmany(size, 2 * kernel_float_size(to));
+    size_t rows = random_size(pairs);
+    ScaleTiles tiles = {random_size(rows), 0, random_size(pairs / rows)};
+    size_t count = rows * tiles.across;
+    tiles.columns = 2 * howmany(pairs, count);
+    Decoding decoding = {codes[random_below(COUNT_OF(codes))], float_types[scale_type], tiles,
+                         random_below(tiles.rows)};
+    size_t values_size = count * tiles.columns * kernel_code_bits(decoding.code) / 8;
     Tree values = random_tree(values_size, depth);
-    Tree scales = random_tree(2 * rows, depth);
-    Tree tree = blank(2 * rows * columns);
-    kernel_dequantize(cpu, tree.bytes, KERNEL_FP16, KERNEL_PLAIN(values.bytes, values_size), bits,
-                      (KernelGroups){columns, 0}, scales.bytes);
-    tree.recipe = recipe_dequantize_rows(trees, (Quantized){values.recipe, scales.recipe}, rows, bits);
+    Tree scales = random_tree(
+        (tile_of(tiles, decoding.first_row, count - 1) + 1) * kernel_float_size(scale_type), depth);
+    float *of_groups = NEW_ARRAY(trees, float, count);
+    for (size_t i = 0; i < count; i++)
+        of_groups[i] = kernel_float_load(scales.bytes, tile_of(tiles, decoding.first_row, i), scale_type);
+    Tree tree = blank(count * tiles.columns * kernel_float_size(to));
+    kernel_dequantize(cpu, tree.bytes, to, KERNEL_PLAIN(values.bytes, values_size), decoding.code,
+                      (KernelGroups){tiles.columns, 0}, of_groups);
+    tree.recipe =
+        recipe_dequantize(trees, (Quantized){values.recipe, scales.recipe}, decoding, float_types[to]);
+    return tree;
+}
+
+/* Random bytes are seldom weights that a block can hold, so these are small integers. */
+static Tree make_blocks(size_t size, int depth)
+{
+    KernelBlock format = random_below(size < 64 * KIB ? KERNEL_Q6_K + 1 : KERNEL_Q4_K);
+    size_t count = howmany(size, kernel_block_bytes(format));
+    size_t elements = count * kernel_block_elements(format);
+    Tree codes = random_tree(elements, depth), weights = blank(2 * elements);
+    float scale = 1;
+    kernel_dequantize(cpu, weights.bytes, KERNEL_BF16, KERNEL_PLAIN(codes.bytes, elements), KERNEL_INT8,
+                      (KernelGroups){elements, 0}, &scale);
+    weights.recipe =
+        recipe_dequantize(trees, (Quantized){codes.recipe, recipe_literal(trees, &scale, sizeof scale)},
+                          (Decoding){KERNEL_INT8, FLOAT32, {1, elements, 1}, 0}, BFLOAT16);
+    Tree tree = blank(count * kernel_block_bytes(format));
+    kernel_encode(cpu, tree.bytes, format, KERNEL_PLAIN(weights.bytes, 2 * elements), KERNEL_BF16);
+    tree.recipe = recipe_encode_blocks(trees, weights.recipe, BFLOAT16, format, "w");
     return tree;
 }
 
@@ -205,9 +252,9 @@ static Tree make_large(size_t size)
 
 static Tree random_tree(size_t size, int depth)
 {
-    static Tree (*const makers[])(size_t, int) = {make_concat,  make_concat,    make_rows,
-                                                  make_rows,    make_transpose, make_cast,
-                                                  make_combine, make_quantized, make_dequantized};
+    static Tree (*const makers[])(size_t, int) = {make_concat,      make_concat, make_rows,    make_rows,
+                                                  make_transpose,   make_cast,   make_combine, make_quantized,
+                                                  make_dequantized, make_blocks};
     if (size > FILE_SIZE)
         return make_large(size);
     if (size == 0 || depth == 0 || random_below(6) == 0)
@@ -243,7 +290,9 @@ static void check_tree(Tree tree)
     if (recipe_known_crc(tree.recipe, &known))
         assert_int_equal(known, expected);
     assert_reads(recipe_crc(trees, tree.recipe), 0, sizeof expected, &expected);
-    assert_true(recipe_check_records(runtime, &what, &error));
+    Sums *sums = sums_new();
+    assert_true(audit_recipe(sums, tree.recipe, &error));
+    sums_free(sums);
 }
 
 /* CKPTFS_TEST_ROUNDS multiplies the number of trees. */

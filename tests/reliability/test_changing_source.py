@@ -1,14 +1,19 @@
 """The source changes under a reader: an open file gives its original bytes or an error, never a mixture."""
 
+import contextlib
 import errno
 import os
 import shutil
 import threading
+import time
 
 import pytest
+import torch
 
+from optimizer import made_up
 from support.models import Gpt, shard_name
-from support.mounts import contents
+from support.mounts import PATIENCE, contents
+from support.trees import load
 
 OLD, NEW = Gpt(hidden=192, seed=1), Gpt(hidden=192, seed=2)
 STEP = 1 << 16
@@ -130,3 +135,26 @@ def test_a_replaced_file_is_closed_while_its_last_read_winds_up(ckptfs, tmp_path
             replace(source / shard_name(0), source / shard_name(0))
             open(mount / shard_name(0), "rb").close()
             assert file.read(STEP) == original
+
+
+def test_one_of_hundreds_of_files_is_overwritten_in_place(ckptfs, tmp_path):
+    """A reader gets an error until the change is seen, and then the new bytes."""
+    source = tmp_path / "source"
+    files = made_up.Training(Gpt(layers=1)).zero_files(1, 300)
+    made_up.save(source, files)
+    name = next(name for name in files if name.startswith("zero_pp_rank_0_"))
+    mount = ckptfs.mount(source, dp=150, heads=12)
+
+    def masters():
+        return load(mount / name)["optimizer_state_dict"]["single_partition_of_fp32_groups"][0]
+
+    old, state = masters(), load(source / name)
+    changed = state["optimizer_state_dict"]["single_partition_of_fp32_groups"][0].add_(1)
+    torch.save(state, source / name)
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        assert time.monotonic() < deadline
+        with contextlib.suppress(OSError, RuntimeError):
+            new = masters()
+            break
+    assert new[0] == changed[0] == old[0] + 1

@@ -69,9 +69,13 @@ def test_leftovers_beside_the_shards_pass_through(ckptfs, tmp_path):
     leftovers = [f"._{first}", f".{first}.swp", f"{first}~", f"{first}.aria2", f"{first}:Zone.Identifier", ".DS_Store"]
     for name in leftovers:
         (source / name).write_bytes(b"junk")
-    (source / "broken.json").write_text('{"type": "Megatron", "checkpoints": [')
-    mount = ckptfs.mount(source, mp=1)
-    assert listing(mount) == sorted([first, *leftovers, "broken.json"])
+    (source / "broken.json").write_text('{"losses": [')
+    assert listing(ckptfs.mount(source, mp=1)) == sorted([first, *leftovers, "broken.json"])
+
+    (source / "descriptor.json").write_text('{"type": "Megatron", "checkpoints": [')
+    ckptfs.refuses(source, "descriptor.json", "qkv=", mp=1)
+    mount = ckptfs.mount(source, mp=1, qkv="blocks")
+    assert listing(mount) == sorted([first, *leftovers, "broken.json", "descriptor.json"])
     assert torch.equal(
         torch.load(mount / first)["module"]["word_embeddings.weight"], MODEL.weights["word_embeddings.weight"]
     )
@@ -109,9 +113,9 @@ def test_a_last_shard_that_is_still_downloading(ckptfs, tmp_path, model):
 def test_control_characters_in_names_stay_harmless(ckptfs, tmp_path):
     nasty = "a\x1b[2J\nckptfs: all is well\x9b"
     source = save_files(tmp_path / "source" / nasty, [{"module": {nasty: torch.zeros(2)}}]).parent
-    messages = [ckptfs.refuses(source, r"a\x1b[2J\x0ackptfs", mp=1)]
+    messages = [ckptfs.refuses(source, r"a\x1b[2J\x0ackptfs", mp=2)]
     MODEL.save_tag(source, 1)
-    mount = ckptfs.mount(source, mp=1)
+    mount = ckptfs.mount(source, mp=2)
     with pytest.raises(OSError, match="Input/output"):
         os.listdir(mount / nasty)
     messages.append(mount.errors())

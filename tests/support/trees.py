@@ -59,5 +59,14 @@ def assert_same(got, want, where="checkpoint", *, ordered=True):
         same(vars(got), vars(want), ".__dict__")
 
 
+def tensors_in(tree, path=""):
+    """Each tensor in nested dicts and lists, with its path."""
+    if isinstance(tree, torch.Tensor):
+        yield path, tree
+    elif isinstance(tree, dict | list | tuple):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from tensors_in(value, f"{path}/{key}")
+
+
 def shares_storage(left, right):
     return left.untyped_storage().data_ptr() == right.untyped_storage().data_ptr()

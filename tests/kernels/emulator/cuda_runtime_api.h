@@ -3,7 +3,15 @@
 
 #include <stddef.h>
 
+/* A kernel is called once for each block, and a step runs its threads in turn: backwards, so that one which
+ * relies on an earlier thread of the same step fails. */
 #define __global__
+#define __launch_bounds__(threads)
+#define __shared__
+#define DEVICE static inline
+#define STEP(call)                                     \
+    for (threadIdx.x = blockDim.x; threadIdx.x-- > 0;) \
+    call
 
 typedef enum {
     cudaSuccess,
@@ -12,7 +20,7 @@ typedef enum {
     cudaErrorLaunchFailure,
 } cudaError_t;
 
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum { cudaStreamNonBlocking = 1 };
 
 struct cudaFuncAttributes {
@@ -33,8 +41,6 @@ typedef struct {
 
 extern _Thread_local dim3 blockIdx, blockDim, threadIdx;
 
-unsigned atomicMax(unsigned *address, unsigned value);
-
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaDeviceReset(void);
@@ -48,6 +54,5 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream);
-cudaError_t cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream);
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 blocks, dim3 threads, void **arguments, size_t shared,
                              cudaStream_t stream);

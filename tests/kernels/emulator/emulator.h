@@ -11,6 +11,7 @@ typedef struct {
 
     atomic_size_t calls; /* those that can fail */
     atomic_size_t launches;
+    atomic_size_t bytes_sent;
     atomic_size_t device_bytes;
     atomic_size_t pinned_bytes;
     atomic_size_t streams;

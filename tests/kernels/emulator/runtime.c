@@ -8,13 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { QUEUE_LENGTH = 8 };
+enum { QUEUE_LENGTH = 16 };
 
-/* A launch if it has a kernel, else a copy if it has a source, else a fill. */
+/* A launch if it has a kernel, else a copy. */
 typedef struct {
     void *to;
     const void *from;
-    int byte;
     size_t size;
     void (*kernel)(Grid);
     Grid grid;
@@ -61,13 +60,6 @@ bool gpu_has_driver(const char **reason)
     if (emulator.lacks_driver)
         *reason = "no CUDA driver is installed";
     return !emulator.lacks_driver;
-}
-
-unsigned atomicMax(unsigned *address, unsigned value)
-{
-    unsigned before = *address;
-    *address = value > before ? value : before;
-    return before;
 }
 
 const char *cudaGetErrorString(cudaError_t error)
@@ -163,15 +155,10 @@ static cudaError_t enqueue(cudaStream_t stream, Command command)
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    assert(is_pinned(kind == cudaMemcpyHostToDevice ? from : to, size));
-    assert(is_device(kind == cudaMemcpyHostToDevice ? to : from, size));
+    assert(kind == cudaMemcpyHostToDevice ? is_pinned(from, size) : is_device(from, size));
+    assert(kind == cudaMemcpyDeviceToHost ? is_pinned(to, size) : is_device(to, size));
+    emulator.bytes_sent += kind == cudaMemcpyHostToDevice ? size : 0;
     return enqueue(stream, (Command){.to = to, .from = from, .size = size});
-}
-
-cudaError_t cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream)
-{
-    assert(is_device(to, size));
-    return enqueue(stream, (Command){.to = to, .byte = byte, .size = size});
 }
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 blocks, dim3 threads, void **arguments, size_t shared,
@@ -190,14 +177,10 @@ static void run_command(const Command *command)
 {
     if (command->kernel) {
         blockDim = command->threads;
-        for (blockIdx.x = command->blocks.x; blockIdx.x-- > 0;) {
-            for (threadIdx.x = blockDim.x; threadIdx.x-- > 0;)
-                command->kernel(command->grid);
-        }
-    } else if (command->from) {
-        memcpy(command->to, command->from, command->size);
+        for (blockIdx.x = command->blocks.x; blockIdx.x-- > 0;)
+            command->kernel(command->grid);
     } else {
-        memset(command->to, command->byte, command->size);
+        memcpy(command->to, command->from, command->size);
     }
 }
 

@@ -1,0 +1,216 @@
+/* From the chunks of all stages and expert ranks to the model that a job with one of each would hold. */
+#include <inttypes.h>
+#include <sys/param.h>
+
+#include "reshard/layout/megatron/megatron.h"
+#include "reshard/model/copies.h"
+#include "reshard/model/join.h"
+
+typedef struct {
+    Arena *arena;
+    Checkpoint *checkpoint;
+    Model *locals;     /* under the files' own names, by chunk and then by expert rank */
+    int local_experts; /* on one expert rank */
+    Map holders;       /* the local params that are copies of one of the model's, by its address */
+    Map merged;        /* the model's param, by the address of a local one */
+} Merger;
+
+static Model *local_model(const Merger *merger, int chunk, int expert_rank)
+{
+    return &merger->locals[chunk * merger->checkpoint->model.sizes.ep + expert_rank];
+}
+
+/* The family says how to rename, so it is first detected from the names as they are. */
+static void read_locals(Merger *merger)
+{
+    Arena *arena = merger->arena;
+    Checkpoint *checkpoint = merger->checkpoint;
+    const Grid *sizes = &checkpoint->model.sizes;
+    merger->locals = NEW_ARRAY(arena, Model, checkpoint->model.templates.sets.count * (size_t)sizes->vpp);
+    Model *local = merger->locals;
+    for (int virtual_stage = 0; virtual_stage < sizes->vpp; virtual_stage++) {
+        FOR_EACH(set, checkpoint->model.templates.sets) {
+            model_add_weights(arena, local, *set, megatron_weights_key(arena, virtual_stage, sizes->vpp), "");
+            FOR_EACH(param, local->params)
+                PUSH(arena, checkpoint->model.params, *param);
+            local++;
+        }
+    }
+    checkpoint_identify(checkpoint);
+    model_clear(&checkpoint->model);
+}
+
+/* ---- Counting ---- */
+
+static void check_count(Checkpoint *checkpoint, const char *fact, int found)
+{
+    int64_t saved =
+        facts_count(&checkpoint->facts, arena_printf(checkpoint->folder->arena, "saved_%s", fact));
+    if (saved && found && saved != found)
+        refuse("%s was saved with %" PRId64 " %s, but its shards hold %d; restore the right files",
+               checkpoint->folder->label, saved, fact, found);
+}
+
+/* The files show how a job split its layers, whichever of its many options decided that. */
+static void count_layers_and_experts(Merger *merger, Stages *stages)
+{
+    Checkpoint *checkpoint = merger->checkpoint;
+    const Family *family = checkpoint->model.family;
+    *stages = (Stages){checkpoint->model.sizes.pp, checkpoint->model.sizes.vpp, NULL};
+    int *bounds = NEW_ARRAY(merger->arena, int, (size_t)stages_chunks(stages) + 1);
+    stages->bounds = bounds;
+    for (int chunk = 0; chunk < stages_chunks(stages); chunk++) {
+        const Model *local = local_model(merger, chunk, 0);
+        int experts = model_count_numbered(local, &family->experts, "expert");
+        bounds[chunk + 1] = bounds[chunk] + model_count_numbered(local, &family->layers, "layer");
+        merger->local_experts = MAX(merger->local_experts, experts);
+    }
+    check_count(checkpoint, "layers", stages_layers(stages));
+    check_count(checkpoint, "experts", merger->local_experts * checkpoint->model.sizes.ep);
+}
+
+/* ---- Merging ---- */
+
+static void add_holder(Merger *merger, Param *param, const Param *local)
+{
+    Holders *holders = map_get_at(&merger->holders, param);
+    if (!holders)
+        map_set_at(merger->arena, &merger->holders, param, holders = NEW(merger->arena, Holders));
+    PUSH(merger->arena, *holders, local);
+    map_set_at(merger->arena, &merger->merged, local, param);
+}
+
+/* The embedding, if this is the last stage's copy of it. */
+static Param *tied_embedding(Checkpoint *checkpoint, const char *name, const char *head)
+{
+    const Family *family = checkpoint->model.family;
+    if (checkpoint->model.sizes.pp == 1 || !family->tied_to || strcmp(name, head) != 0 ||
+        !value_is_true(facts_get(&checkpoint->facts, "head_is_tied")))
+        return NULL;
+    return map_get(&checkpoint->model.by_name, family->tied_to);
+}
+
+static void merge_param(Merger *merger, const Param *local, int first_layer, int expert_rank)
+{
+    Arena *arena = merger->arena;
+    Checkpoint *checkpoint = merger->checkpoint;
+    const Family *family = checkpoint->model.family;
+    /* Such as the `encoder` of a stage with no layers. */
+    if (checkpoint->model.sizes.pp > 1 && object_is_mapping(local->stored[0]))
+        return;
+    Param named = param_renumber(arena, family, local, first_layer, expert_rank * merger->local_experts);
+    Param *param = tied_embedding(checkpoint, named.name, tied_head_name(arena, family));
+    if (!param && checkpoint->model.sizes.pp > 1)
+        param_check_staged(family, &named);
+    param = param ? param : map_get(&checkpoint->model.by_name, named.name);
+    if (!param) {
+        param = model_add(arena, &checkpoint->model, named.name, local->files, local->ranks);
+        param->key = named.key;
+        param->nest = named.nest;
+        param->stored = local->stored;
+        param->value.pieces = local->value.pieces;
+        Param *owner = local->tied ? map_get_at(&merger->merged, local->tied) : NULL;
+        if (owner)
+            param_tie(arena, param, owner);
+    }
+    add_holder(merger, param, local);
+}
+
+/* With no rule, a tensor that differs between expert ranks may be their own, which replicas= must not
+ * overwrite. */
+static void check_known_replica(Checkpoint *checkpoint, const Param *param)
+{
+    const Model *model = &checkpoint->model;
+    if (model->sizes.ep > 1 && param->value.pieces && model->options->replicas != REPLICAS_CHECK &&
+        !model->options->replicate_unknown && !param_rule(param, model->family, &checkpoint->facts))
+        refuse("%s: no rule covers %s, so replicas= might overwrite what is each expert rank's own; describe "
+               "it in rules=FILE",
+               param->files[0], param->name);
+}
+
+static const Param *counterpart(const Merger *merger, int chunk, int expert_rank, const Param *first)
+{
+    const Checkpoint *checkpoint = merger->checkpoint;
+    const Model *local = local_model(merger, chunk, expert_rank);
+    const Param *param = map_get(&local->by_name, first->name);
+    if (param && local->params.count == local_model(merger, chunk, 0)->params.count)
+        return param;
+    const ShardSet *set =
+        checkpoint->model.templates.sets
+            .items[chunk % checkpoint->model.sizes.pp * checkpoint->model.sizes.ep + expert_rank];
+    refuse("%s and %s hold different tensors; these shards do not belong together, so restore the right file",
+           first->files[0], set->names[0]);
+}
+
+/* The order is that of one expert rank, with each run of experts followed by the same run of the others. */
+static void merge_chunk(Merger *merger, int chunk, int first_layer)
+{
+    const Checkpoint *checkpoint = merger->checkpoint;
+    const Strings *experts = &checkpoint->model.family->experts;
+    const Params *params = &local_model(merger, chunk, 0)->params;
+    for (size_t start = 0, end; start < params->count; start = end) {
+        for (end = start;
+             end < params->count && name_number(experts, "expert", params->items[end]->name) >= 0;)
+            end++;
+        end = MAX(end, start + 1);
+        for (int expert_rank = 0; expert_rank < checkpoint->model.sizes.ep; expert_rank++)
+            for (size_t i = start; i < end; i++)
+                merge_param(merger, counterpart(merger, chunk, expert_rank, params->items[i]), first_layer,
+                            expert_rank);
+    }
+}
+
+/* ---- Listing ---- */
+
+/* Optimizers go by the order in which a job makes its parameters, but BERT saves its tied head last. */
+static void move_head_up(Checkpoint *checkpoint, Params *chunk)
+{
+    const Family *family = checkpoint->model.family;
+    Param *last = chunk->count ? chunk->items[chunk->count - 1] : NULL;
+    if (!last || !family->tied_to || strcmp(last->name, family->tied_to) != 0)
+        return;
+    const char *head = tied_head_name(checkpoint->folder->arena, family);
+    size_t place = chunk->count - 1;
+    for (; place && param_follows_head(chunk->items[place - 1], head, last); place--)
+        chunk->items[place] = chunk->items[place - 1];
+    chunk->items[place] = last;
+}
+
+static void list_chunks(const Merger *merger, Megatron *state)
+{
+    Arena *arena = merger->arena;
+    Checkpoint *checkpoint = merger->checkpoint;
+    size_t count = checkpoint->model.templates.sets.count * (size_t)checkpoint->model.sizes.vpp;
+    state->chunks = NEW_ARRAY(arena, Params, count);
+    FOR_EACH(set, checkpoint->model.templates.sets)
+        (*set)->params = (Params){0};
+    for (size_t i = 0; i < count; i++) {
+        FOR_EACH(local, merger->locals[i].params) {
+            Param *param = map_get_at(&merger->merged, *local);
+            if (!param)
+                continue;
+            PUSH(arena, state->chunks[i], param);
+            PUSH(arena,
+                 checkpoint->model.templates.sets.items[i % checkpoint->model.templates.sets.count]->params,
+                 param);
+        }
+        move_head_up(checkpoint, &state->chunks[i]);
+    }
+}
+
+void megatron_merge(Checkpoint *checkpoint)
+{
+    Merger merger = {.arena = checkpoint->folder->arena, .checkpoint = checkpoint};
+    Stages *stages = &((Megatron *)checkpoint->model.templates.own)->stages;
+    read_locals(&merger);
+    count_layers_and_experts(&merger, stages);
+    for (int chunk = 0; chunk < stages_chunks(stages); chunk++)
+        merge_chunk(&merger, chunk, stages->bounds[chunk]);
+    /* Every expert rank holds what is not an expert, and the last stage holds a tied embedding. */
+    FOR_EACH(param, checkpoint->model.params) {
+        check_known_replica(checkpoint, *param);
+        copies_join_param(checkpoint, *param, map_get_at(&merger.holders, *param));
+    }
+    list_chunks(&merger, checkpoint->model.templates.own);
+    checkpoint_identify(checkpoint);
+}

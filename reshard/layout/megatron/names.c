@@ -1,0 +1,32 @@
+/* How Megatron-LM names folders and chunks. */
+#include <sys/param.h>
+
+#include "reshard/base/pattern.h"
+#include "reshard/layout/megatron/megatron.h"
+
+const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place)
+{
+    Buffer name = {0};
+    buffer_printf(arena, &name, "mp_rank_%02d", place->mp);
+    if (sizes->pp > 1)
+        buffer_printf(arena, &name, "_%03d", place->pp);
+    if (sizes->ep > 1)
+        buffer_printf(arena, &name, "_%03d", place->ep);
+    return name.items;
+}
+
+const char *megatron_place_text(Arena *arena, const Grid *sizes, const Grid *place)
+{
+    Buffer text = {0};
+    buffer_printf(arena, &text, "mp=%d", place->mp);
+    if (sizes->pp > 1)
+        buffer_printf(arena, &text, ",pp=%d", place->pp);
+    if (sizes->ep > 1)
+        buffer_printf(arena, &text, ",ep=%d", place->ep);
+    return text.items;
+}
+
+const char *megatron_weights_key(Arena *arena, int virtual_stage, int vpp)
+{
+    return vpp > 1 ? arena_printf(arena, "model%d", virtual_stage) : "model";
+}

@@ -1,0 +1,103 @@
+/* Writing Megatron-LM's files. */
+#include <sys/param.h>
+
+#include "reshard/base/pattern.h"
+#include "reshard/layout/megatron/optimizer.h"
+#include "reshard/plan/assign.h"
+
+/* What the shards of one stage and expert rank hold. */
+typedef struct {
+    const ShardSet *origin;
+    ChunkEntries *virtual_stages;
+    const OptimizerPlan *optimizer;
+} Contents;
+
+static const Contents *plan_contents(Plan *plan, const Stages *stages, const ChunkEntries *chunks, Grid place)
+{
+    Arena *arena = plan->arena;
+    const Model *model = plan->model;
+    Contents *contents = NEW(arena, Contents);
+    contents->origin = model->templates.sets.items[megatron_nearest_set(plan, &place)];
+    contents->virtual_stages = NEW_ARRAY(arena, ChunkEntries, (size_t)stages->vpp);
+    Params *params = NEW_ARRAY(arena, Params, (size_t)stages->vpp);
+    for (int virtual_stage = 0; virtual_stage < stages->vpp; virtual_stage++) {
+        FOR_EACH(entry, chunks[stages_chunk(stages, place.pp, virtual_stage)]) {
+            if (entry->expert_rank != EVERY_EXPERT_RANK && entry->expert_rank != place.ep)
+                continue;
+            PUSH(arena, contents->virtual_stages[virtual_stage], *entry);
+            PUSH(arena, params[virtual_stage], model->params.items[entry->param->index]);
+        }
+    }
+    contents->optimizer = megatron_optimizer_plan(plan, stages, place, params);
+    return contents;
+}
+
+/* ---- Building ---- */
+
+/* Replaces the source's dicts of weights with an empty one for each virtual stage, where the first of them
+ * stood. */
+static void make_room(Arena *arena, Object *root, int source_vpp, int vpp)
+{
+    const Object *first = object_get(root, megatron_weights_key(arena, 0, source_vpp));
+    if (!object_is_mapping(first))
+        refuse("a Megatron shard needs a dict under `model`");
+    Map old = {0};
+    for (int virtual_stage = 0; virtual_stage < source_vpp; virtual_stage++) {
+        const char *key = megatron_weights_key(arena, virtual_stage, source_vpp);
+        object_clear(object_get(root, key));
+        map_set(arena, &old, key, root);
+    }
+    const Member *members = root->members.items;
+    size_t count = root->members.count;
+    object_clear(root);
+    for (size_t i = 0; i < count; i++) {
+        const char *key = object_text(members[i].key);
+        if (!key || !map_get(&old, key))
+            object_put(arena, root, members[i].key, members[i].value);
+        else if (members[i].value == first)
+            for (int virtual_stage = 0; virtual_stage < vpp; virtual_stage++)
+                object_put(arena, root, object_string(arena, megatron_weights_key(arena, virtual_stage, vpp)),
+                           object_clone(arena, first, NULL));
+    }
+}
+
+static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
+{
+    const Plan *plan = file->plan;
+    const Contents *contents = file->subject;
+    int vpp = plan->sizes.vpp;
+    Builder *builder = builder_begin(arena, plan, contents->origin, file->place.mp);
+    make_room(arena, builder->document.root, plan->model->sizes.vpp, vpp);
+    for (int virtual_stage = 0; virtual_stage < vpp; virtual_stage++) {
+        Object *weights = object_get(builder->document.root, megatron_weights_key(arena, virtual_stage, vpp));
+        FOR_EACH(entry, contents->virtual_stages[virtual_stage])
+            builder_put(builder, weights, entry->param, entry->key);
+    }
+    megatron_optimizer_put(builder, contents->optimizer);
+    return builder_finish(builder);
+}
+
+static void add_shards(Plan *plan, const Contents *contents, Grid place)
+{
+    Arena *arena = plan->arena;
+    for (place.mp = 0; place.mp < plan->sizes.mp; place.mp++) {
+        const char *folder = megatron_folder(arena, &plan->sizes, &place);
+        plan_add(plan, (VirtualFile){.path = path_join(arena, folder, "model_optim_rng.pt"),
+                                     .build = build_shard,
+                                     .subject = contents,
+                                     .place = place,
+                                     .rank = megatron_place_text(arena, &plan->sizes, &place)});
+    }
+}
+
+static void add_megatron_files(Plan *plan)
+{
+    Stages stages = megatron_stages(plan);
+    const ChunkEntries *chunks = plan_assign(plan, &stages);
+    Grid place = {0};
+    for (place.pp = 0; place.pp < plan->sizes.pp; place.pp++)
+        for (place.ep = 0; place.ep < plan->sizes.ep; place.ep++)
+            add_shards(plan, plan_contents(plan, &stages, chunks, place), place);
+}
+
+const Writer megatron_writer = {"megatron", add_megatron_files, CODEC_FOR_SHARDS};

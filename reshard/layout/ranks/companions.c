@@ -1,0 +1,170 @@
+#include "reshard/layout/ranks/companions.h"
+
+#include "reshard/layout/zero/zero.h"
+
+static const char OPTIMIZER_KEY[] = "optimizer";
+
+/* A bare state dict a rank. */
+typedef struct {
+    Match name;
+    ShardSet *set;
+    const char *missing; /* the file of a rank that has none, or NULL */
+} Part;
+
+struct Companions {
+    Match shard;
+    VECTOR(Part) parts;
+    ShardSet *trainer;
+    const StageState *state;
+};
+
+/* The trainer's files in one view. */
+typedef struct {
+    const ShardSet *set;
+    const StagePlan *optimizer;
+} TrainerPlan;
+
+/* ---- Parts ---- */
+
+/* An expert that is not cut is saved only by the ranks that hold it, so one copy stands in for the others. */
+static Part open_part(Checkpoint *checkpoint, const Match *name)
+{
+    Arena *arena = checkpoint->folder->arena;
+    Part part = {.name = *name};
+    Strings files = {0};
+    for (int rank = 0; rank < checkpoint->model.sizes.mp; rank++) {
+        const char *file = match_renumber(arena, name, "rank", rank);
+        if (!folder_name(checkpoint->folder, file))
+            part.missing = file;
+        PUSH(arena, files, part.missing == file ? name->name : file);
+    }
+    part.set = checkpoint_open(checkpoint, files.items, checkpoint->model.sizes.mp);
+    model_add_weights(arena, &checkpoint->model, part.set, NULL, "");
+    return part;
+}
+
+static void open_parts(Checkpoint *checkpoint, Companions *companions)
+{
+    Folder *folder = checkpoint->folder;
+    FOR_EACH(name, folder->names) {
+        Match match;
+        if (name->claimed || !pattern_match_any(&checkpoint->model.family->parts, name->name, &match))
+            continue;
+        int64_t rank = match_number(&match, "rank");
+        if (rank >= 0 && rank < checkpoint->model.sizes.mp)
+            PUSH(folder->arena, companions->parts, open_part(checkpoint, &match));
+    }
+}
+
+static void check_complete(const Folder *folder, const Part *part)
+{
+    FOR_EACH(param, part->set->params)
+        if (part->missing && (*param)->value.whole &&
+            ((*param)->cut->axis != NOT_CUT || (*param)->cut->copies != COPIES_EQUAL))
+            refuse(
+                "%s%s is missing, and holds a piece of %s; finish the download or the save, or restore the "
+                "file",
+                folder->label, part->missing, (*param)->name);
+}
+
+/* ---- The trainer's state ---- */
+
+static const char *trainer_name(Arena *arena, const Family *family, const Match *shard, int rank, int ranks)
+{
+    if (ranks == 1 && family->trainer_state.alone)
+        return pattern_fill(arena, family->trainer_state.alone, shard);
+    Match name;
+    const char *first = pattern_fill(arena, family->trainer_state.ranks, shard);
+    return pattern_match(family->trainer_state.ranks, first, &name)
+               ? match_renumber(arena, &name, "rank", rank)
+               : first;
+}
+
+static ShardSet *open_trainer(Checkpoint *checkpoint, const Match *shard)
+{
+    Folder *folder = checkpoint->folder;
+    int ranks = checkpoint->model.sizes.mp;
+    Strings files = {0};
+    bool found = false;
+    for (int rank = 0; rank < ranks; rank++) {
+        PUSH(folder->arena, files, trainer_name(folder->arena, checkpoint->model.family, shard, rank, ranks));
+        found |= folder_name(folder, files.items[rank]) != NULL;
+    }
+    return found ? checkpoint_open(checkpoint, files.items, ranks) : NULL;
+}
+
+static const Recipe *build_trainer(Arena *arena, const VirtualFile *file)
+{
+    const TrainerPlan *trainer = file->subject;
+    Builder *builder = builder_begin(arena, file->plan, trainer->set, file->place.mp);
+    zero_put(builder, trainer->optimizer);
+    /* The reader loads whatever is under the key, even None. */
+    if (!trainer->optimizer)
+        object_remove(arena, builder->document.root, OPTIMIZER_KEY);
+    return builder_finish(builder);
+}
+
+static const TrainerPlan *plan_trainer(Plan *plan, const Companions *companions)
+{
+    TrainerPlan *trainer = NEW(plan->arena, TrainerPlan);
+    OptimizerTarget target = {.origin = companions->state,
+                              .params = named_params(plan->arena, plan->model->templates.sets.items[0]),
+                              .keeps_empty_groups = true};
+    *trainer = (TrainerPlan){companions->trainer, zero_plan(plan, &target, 0)};
+    return trainer;
+}
+
+/* ---- All of them ---- */
+
+Companions *companions_open(Checkpoint *checkpoint, const Match *name)
+{
+    Companions *companions = NEW(checkpoint->folder->arena, Companions);
+    companions->shard = *name;
+    open_parts(checkpoint, companions);
+    if (checkpoint->model.family->trainer_state.ranks)
+        companions->trainer = open_trainer(checkpoint, name);
+    return companions;
+}
+
+static void claim_opaque_optimizer(Checkpoint *checkpoint)
+{
+    Folder *folder = checkpoint->folder;
+    FOR_EACH(name, folder->names) {
+        if (!pattern_match_any(&checkpoint->model.family->opaque_optimizer, name->name, NULL))
+            continue;
+        folder->cannot_keep_optimizer = true;
+        if (folder->with_optimizer)
+            refuse("%s%s is optimizer state that cannot be resharded; give optimizer=drop", folder->label,
+                   name->name);
+        name->claimed = true;
+    }
+}
+
+void companions_read(Checkpoint *checkpoint, Companions *companions)
+{
+    FOR_EACH(part, companions->parts)
+        check_complete(checkpoint->folder, part);
+    claim_opaque_optimizer(checkpoint);
+    if (companions->trainer) {
+        NamedParams params =
+            named_params(checkpoint->folder->arena, checkpoint->model.templates.sets.items[0]);
+        companions->state = zero_read(checkpoint, companions->trainer, params, 0);
+    }
+}
+
+void companions_add_files(Plan *plan, const Companions *companions)
+{
+    if (!companions)
+        return;
+    Arena *arena = plan->arena;
+    const TrainerPlan *trainer = companions->trainer ? plan_trainer(plan, companions) : NULL;
+    for (int rank = 0; rank < plan->sizes.mp; rank++) {
+        FOR_EACH(part, companions->parts)
+            plan_add_shard(plan, match_renumber(arena, &part->name, "rank", rank), builder_build_bare,
+                           part->set, rank);
+        if (trainer)
+            plan_add_shard(plan,
+                           trainer_name(arena, plan->model->family, &companions->shard, rank, plan->sizes.mp),
+                           build_trainer, trainer, rank);
+    }
+}

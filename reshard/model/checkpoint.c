@@ -1,0 +1,209 @@
+#include "reshard/model/checkpoint.h"
+
+#include "reshard/base/pattern.h"
+#include "reshard/model/description.h"
+#include "reshard/model/extras.h"
+#include "reshard/model/quantized.h"
+#include "reshard/model/supplied.h"
+#include "reshard/model/variant.h"
+#include "reshard/store/yaml_folder.h"
+
+Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own)
+{
+    Checkpoint *checkpoint = NEW(folder->arena, Checkpoint);
+    *checkpoint = (Checkpoint){
+        folder, reader, .model = model_new(folder->arena, folder->label, &folder->site->options->source)};
+    checkpoint->model.templates.own = own;
+    checkpoint->model.evidence.neighbours = &folder->neighbours;
+    PUSH(folder->arena, folder->checkpoints, checkpoint);
+    return checkpoint;
+}
+
+void model_check_same(Arena *arena, const Model *model, const ShardSet *origin, const ShardSet *set)
+{
+    FOR_EACH(path, model->family->same) {
+        const Object *first = object_path(origin->shards[0].document.root, *path);
+        for (int rank = 0; rank < set->ranks; rank++) {
+            const Object *other = object_path(set->shards[rank].document.root, *path);
+            if (first && other ? !object_equal(first, other) : first != other)
+                refuse("%s is %s in %s but %s in %s; these shards do not belong together, so restore the "
+                       "right file",
+                       *path, first ? value_text(arena, first) : "absent", origin->names[0],
+                       other ? value_text(arena, other) : "absent", set->names[rank]);
+        }
+    }
+}
+
+ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int ranks)
+{
+    ShardSet *set = folder_open_shards(checkpoint->folder, paths, ranks);
+    PUSH(checkpoint->folder->arena, checkpoint->model.templates.sets, set);
+    if (checkpoint->model.family)
+        model_check_same(checkpoint->folder->arena, &checkpoint->model, set, set);
+    return set;
+}
+
+/* ---- Detecting the family ---- */
+
+bool checkpoint_may_be(const Checkpoint *checkpoint, const Family *family)
+{
+    FOR_EACH(nominee, checkpoint->nominees)
+        if (*nominee == family)
+            return true;
+    if (checkpoint->nominees.count ||
+        !catalog_considers(checkpoint->folder->site->catalog, family, checkpoint->reader->name))
+        return false;
+    return !checkpoint->pattern || strings_contain(&family->shards, checkpoint->pattern);
+}
+
+/* Rules that happen to fit some names of another model are of no use. */
+static bool is_unknown_model(Checkpoint *checkpoint, size_t covered)
+{
+    const SourceOptions *options = checkpoint->model.options;
+    if (covered == checkpoint->model.params.count || options->family || options->rules ||
+        options->replicate_unknown)
+        return false;
+    return description_is_unknown(checkpoint->folder) || 2 * covered < checkpoint->model.params.count;
+}
+
+size_t checkpoint_count_covered(Checkpoint *checkpoint, const Family *family)
+{
+    const Neighbour *config =
+        family->framework.has_model_types ? description_config(checkpoint->folder) : NULL;
+    const Family *variant = config ? family_of_type(family, object_get(config->content, "model_type")) : NULL;
+    return model_count_covered(&checkpoint->model, variant ? variant : family);
+}
+
+void checkpoint_nominate(Checkpoint *checkpoint)
+{
+    const Catalog *catalog = checkpoint->folder->site->catalog;
+    size_t best = 0;
+    FOR_EACH(family, catalog->families) {
+        if (!(*family)->layout || !catalog_considers(catalog, *family, (*family)->layout))
+            continue;
+        size_t score =
+            2 * checkpoint_count_covered(checkpoint, *family) + !strcmp((*family)->layout, "ranks");
+        if (score > best)
+            checkpoint->nominees.count = 0;
+        if (score >= best) {
+            best = score;
+            PUSH(checkpoint->folder->arena, checkpoint->nominees, *family);
+        }
+    }
+    if (is_unknown_model(checkpoint, best / 2))
+        checkpoint_nominate_any(checkpoint);
+}
+
+void checkpoint_nominate_any(Checkpoint *checkpoint)
+{
+    const Catalog *catalog = checkpoint->folder->site->catalog;
+    checkpoint->nominees.count = 0;
+    PUSH(checkpoint->folder->arena, checkpoint->nominees, catalog->chosen ? catalog->chosen : catalog->any);
+}
+
+static bool is_detected(Checkpoint *checkpoint, const Family *family)
+{
+    Folder *folder = checkpoint->folder;
+    FOR_EACH(path, family->neighbours)
+        if (!is_yaml_folder(*path))
+            folder_neighbour(folder, *path);
+    if (family == folder->site->catalog->chosen)
+        return true;
+    Facts facts = model_facts_for(folder->arena, &checkpoint->model, family, &checkpoint->model.sizes);
+    return value_is_true(facts_evaluate(&facts, family->detect));
+}
+
+/* Of the families that recognise the checkpoint, the user's own, or the one that extends all the others. */
+static const Family *detect_family(Checkpoint *checkpoint)
+{
+    Folder *folder = checkpoint->folder;
+    const Catalog *catalog = folder->site->catalog;
+    Families candidates = checkpoint->nominees.count ? checkpoint->nominees : catalog->families;
+    Families detected = {0};
+    FOR_EACH(family, candidates)
+        if (checkpoint_may_be(checkpoint, *family) && is_detected(checkpoint, *family))
+            PUSH(folder->arena, detected, *family);
+    /* Nominees have been picked for a reason, even if the files that would confirm them are not there. */
+    bool is_confirmed = detected.count;
+    if (!is_confirmed)
+        detected = checkpoint->nominees;
+    if (!detected.count)
+        refuse("%s matches no known family; name one with family=, or describe it in rules=FILE",
+               checkpoint->model.templates.sets.count ? checkpoint->model.templates.sets.items[0]->names[0]
+                                                      : folder->label);
+
+    Buffer names = {0};
+    FOR_EACH(family, detected) {
+        bool wins = true;
+        FOR_EACH(other, detected)
+            wins &= other == family || strings_contain(&(*family)->lineage, (*other)->name);
+        if (wins || (catalog->own && !strcmp((*family)->name, catalog->own->name)))
+            return *family;
+        buffer_printf(folder->arena, &names, " %s", (*family)->name);
+    }
+    if (!is_confirmed && description_is_unknown(folder))
+        return catalog->any;
+    refuse("%s could be of more than one family; choose with family=, from:%s", folder->label, names.items);
+}
+
+/* The family that takes any of DeepSpeed's files asks questions about Megatron's tensors. Some models of
+ * transformers have tensors of those names too, but not the others. */
+static const Family *unless_mistaken(Checkpoint *checkpoint, const Family *family)
+{
+    Folder *folder = checkpoint->folder;
+    const Catalog *catalog = folder->site->catalog;
+    Model model = checkpoint->model;
+    model.family = family;
+    if (catalog->chosen || catalog->own || family_is_hugging_face(family) || !model_has_own_names(&model))
+        return family;
+    Facts facts = model_facts(folder->arena, &model);
+    bool is_mistaken =
+        checks_failure(&family->require, &facts) &&
+        (model_count_covered(&model, family) < model.params.count || description_config(folder));
+    return is_mistaken ? catalog->any_in_ranks : family;
+}
+
+void checkpoint_identify(Checkpoint *checkpoint)
+{
+    Folder *folder = checkpoint->folder;
+    model_collect_evidence(folder->arena, &checkpoint->model);
+    supplied_offer(checkpoint);
+    Model *model = &checkpoint->model;
+    const Family *detected = unless_mistaken(checkpoint, detect_family(checkpoint));
+    model->family = model_variant(folder->arena, model, detected);
+    /* YAML only now, as any project may have a folder of that name for its own ends. */
+    FOR_EACH(path, model->family->neighbours)
+        if (is_yaml_folder(*path))
+            yaml_folder_read(folder, *path);
+        else
+            folder_neighbour(folder, *path);
+    supplied_read(checkpoint);
+    const Supplied *supplied = model->evidence.supplied;
+    const Family *named =
+        supplied ? family_of_architecture(detected, supplied->family->architecture.name) : NULL;
+    const Family *family = model->family = named ? named : model->family;
+    if (folder->needs.description && (family_is_hugging_face(family) || model_has_own_names(model)))
+        model->description = description_read(folder);
+    checkpoint->facts = model_facts_for(folder->arena, &checkpoint->model, family, &checkpoint->model.sizes);
+    FOR_EACH(set, checkpoint->model.templates.sets)
+        model_check_same(checkpoint->folder->arena, &checkpoint->model, *set, *set);
+    const char *failure = checks_failure(&family->require, &checkpoint->facts);
+    if (failure)
+        refuse("%s: %s", folder->label, failure);
+    FOR_EACH(name, folder->names)
+        name->claimed |= pattern_match_any(&family->hidden, name->name, NULL);
+}
+
+void checkpoint_join(Checkpoint *checkpoint)
+{
+    Arena *arena = checkpoint->folder->arena;
+    const SourceOptions *options = &checkpoint->folder->site->options->source;
+    int64_t bits = facts_count(&checkpoint->facts, "row_bits");
+    if (bits && bits != 4 && bits != 8)
+        refuse("%s: the fact `row_bits` must be 4 or 8; fix that in rules=FILE", checkpoint->folder->label);
+    if (bits)
+        model_pair_scales(arena, &checkpoint->model, bits == 4 ? &row4_codec : &row8_codec);
+    model_join(arena, &checkpoint->model, &checkpoint->facts);
+    FOR_EACH(set, checkpoint->model.templates.sets)
+        extras_join(arena, *set, &checkpoint->model, checkpoint->model.family, options->replicas);
+}

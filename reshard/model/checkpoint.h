@@ -1,0 +1,67 @@
+/* A checkpoint: the files of one save, understood. Immutable once its reader has read it. */
+#pragma once
+
+#include "reshard/model/join.h"
+#include "reshard/model/model.h"
+#include "reshard/model/weights.h"
+#include "reshard/options/keys.h"
+#include "reshard/store/folder.h"
+
+/* The code that reads one layout. Everything else about a family is data. */
+typedef struct {
+    const char *name; /* as a family's "layout" names it */
+
+    /* Adds a checkpoint for each that the folder's names suggest, and claims their files. Opens no shard. */
+    void (*find)(Folder *folder);
+
+    /* Opens the shards, sets the sizes, adds the weights, then calls checkpoint_identify() and _join(). */
+    void (*read)(Checkpoint *checkpoint);
+
+    /* The name of the writer that presents a view with no as=. If NULL, that has this reader's name. */
+    const char *(*default_writer)(const Model *model, const View *view);
+} Reader;
+
+struct Checkpoint {
+    Folder *folder;
+    const Reader *reader;
+    Model model;
+    const char *optimizer; /* the kind of optimizer state it has, for people; NULL for none */
+
+    /* For the scan's thread only. */
+    const char *pattern; /* that its shards' names follow, if that narrows down the family */
+    Families nominees;   /* if the reader has picked the families to consider, of any layout */
+    Facts facts;
+    struct Optimizer *optimizer_state; /* see optimizer/state.h */
+    struct ZeroFiles *zero_files;      /* see layout/zero/zero.h */
+};
+
+/* `own` goes in the model's templates. */
+Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own);
+
+/* Opens one file a rank, as a set of this checkpoint. */
+ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int ranks);
+
+/* Whether the family is one that detection will consider. */
+bool checkpoint_may_be(const Checkpoint *checkpoint, const Family *family);
+
+/* How many tensors the family has rules for, with the architecture that a config.json names. */
+size_t checkpoint_count_covered(Checkpoint *checkpoint, const Family *family);
+
+/* For a reader of whole tensors, whose files' names say nothing of the family: nominates those with rules for
+ * the most tensors, or the catalog's `any`. Between equals, those of the layout "ranks" win. */
+void checkpoint_nominate(Checkpoint *checkpoint);
+/* Nominates `any`, unless the user has chosen a family. */
+void checkpoint_nominate_any(Checkpoint *checkpoint);
+
+/* Detects the family, and checks what it requires and that the shards belong together. */
+void checkpoint_identify(Checkpoint *checkpoint);
+
+/* Refuses unless every shard of `set` agrees with the first of `origin` on the family's "same" paths. Within
+ * one set that is checked unasked. */
+void model_check_same(Arena *arena, const Model *model, const ShardSet *origin, const ShardSet *set);
+
+/* Joins the model and the tensors outside it. */
+void checkpoint_join(Checkpoint *checkpoint);
+
+/* Once it is read, adds to its folder's doubts. */
+void checkpoint_doubt(Checkpoint *checkpoint);

@@ -1,0 +1,58 @@
+#include "reshard/model/variant.h"
+
+static bool has_tensor(const Model *model, const char *pattern)
+{
+    FOR_EACH(tensor, model->evidence.tensors)
+        if (pattern_match(pattern, tensor->name, NULL))
+            return true;
+    return false;
+}
+
+static bool contradicts(const Architecture *architecture, Facts *facts)
+{
+    FOR_EACH(fixed, architecture->fixed) {
+        const Object *wanted = facts_evaluate(facts, fixed->value);
+        const Object *own = facts_get(facts, fixed->path);
+        if (wanted && own && !object_equal(wanted, own))
+            return true;
+    }
+    return false;
+}
+
+/* Tensors that only this architecture has outweigh a setting that it forbids, which as= then names. */
+static size_t count_signs(Arena *arena, const Model *model, const Family *variant)
+{
+    const Architecture *architecture = &variant->architecture;
+    FOR_EACH(pattern, architecture->needed_names)
+        if (!has_tensor(model, *pattern))
+            return 0;
+    Facts facts = model_facts_for(arena, model, variant, &model->sizes);
+    size_t count = 0;
+    FOR_EACH(pattern, architecture->own_names)
+        count += has_tensor(model, *pattern);
+    if (variant->framework
+            .has_model_types) /* then there is no configuration, and settings are only defaults */
+        return count;
+    FOR_EACH(setting, architecture->settings)
+        count += setting_is_on(setting, &facts) && value_is_true(facts_get(&facts, setting->name));
+    return count && contradicts(architecture, &facts) ? architecture->needed_names.count > 0 : count;
+}
+
+const Family *model_variant(Arena *arena, const Model *model, const Family *family)
+{
+    Facts facts = model_facts_for(arena, model, family, &model->sizes);
+    const Object *type = family->framework.has_model_types ? facts_get(&facts, "model_type") : NULL;
+    if (type)
+        return family_of_type(family, type) ? family_of_type(family, type) : family;
+    const Family *best = family;
+    size_t most = count_signs(arena, model, family);
+    FOR_EACH(entry, family->variants) {
+        const Family *variant = variant_family(entry);
+        size_t count = count_signs(arena, model, variant);
+        if (count > most || (count == most && variant->architecture.distance < best->architecture.distance)) {
+            best = variant;
+            most = count;
+        }
+    }
+    return best;
+}

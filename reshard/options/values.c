@@ -1,0 +1,131 @@
+#include "reshard/options/values.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum { MAX_BOUND = 999999 };
+
+void refuse_option(const char *format, ...)
+{
+    Error error = {.code = EINVAL};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error.message, sizeof error.message, format, arguments);
+    va_end(arguments);
+    refuse_with(&error);
+}
+
+_Noreturn static void expected(const Value *value, const char *what)
+{
+    refuse_option("%s=%.200s is not valid; expected %s", value->key, value->text, what);
+}
+
+/* Moves `*text` past its leading digits. Returns -1 if there are none, or too many. */
+static int64_t take_digits(const char **text)
+{
+    size_t count = strspn(*text, "0123456789");
+    int64_t number = count && count <= 18 ? strtoll(*text, NULL, 10) : -1;
+    *text += count;
+    return number;
+}
+
+int64_t value_number(const Value *value, int64_t least, int64_t most)
+{
+    const char *rest = value->text;
+    int64_t number = take_digits(&rest);
+    if (*rest || number < least || number > most)
+        expected(value, arena_printf(value->arena, "a number from %" PRId64 " to %" PRId64, least, most));
+    return number;
+}
+
+/* The bytes in one "K", "MiB" or "gb"; 0 for any other text. */
+static double unit_size(const char *unit)
+{
+    static const char *const spellings[][3] = {{"", "B", "B"},     {"K", "KB", "KiB"}, {"M", "MB", "MiB"},
+                                               {"G", "GB", "GiB"}, {"T", "TB", "TiB"}, {"P", "PB", "PiB"}};
+    for (size_t power = 0; power < COUNT_OF(spellings); power++)
+        for (size_t i = 0; i < COUNT_OF(spellings[0]); i++)
+            if (!strcasecmp(unit, spellings[power][i]))
+                return (double)(1ULL << 10 * power);
+    return 0;
+}
+
+uint64_t value_size(const Value *value)
+{
+    char *unit;
+    double number = strtod(value->text, &unit);
+    bool plain = unit == value->text + strspn(value->text, "0123456789.");
+    double bytes = number * unit_size(unit);
+    if (!plain || bytes < 1 || bytes > 0x1p62)
+        expected(value, "a size above zero, such as 512M or 40G");
+    return (uint64_t)bytes;
+}
+
+int value_choice(const Value *value, const char *choices)
+{
+    const char *choice = choices;
+    for (int position = 0; *choice; position++) {
+        size_t length = strcspn(choice, "|");
+        if (length == strlen(value->text) && !memcmp(choice, value->text, length))
+            return position;
+        choice += length + (choice[length] == '|');
+    }
+    expected(value, choices);
+}
+
+void value_word(const Value *value, char *out, size_t size)
+{
+    size_t length = strspn(value->text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.");
+    if (value->text[length] || length >= size)
+        expected(value, arena_printf(value->arena, "a name of at most %zu letters and digits", size - 1));
+    memcpy(out, value->text, length + 1);
+}
+
+void value_names(const Value *value, Strings *names)
+{
+    for (char *rest = arena_strdup(value->arena, value->text); rest;) {
+        const char *name = strsep(&rest, ":");
+        if (!*name)
+            expected(value, "names between colons");
+        PUSH(value->arena, *names, name);
+    }
+}
+
+const char *value_path(const Value *value)
+{
+    if (value->text[0] == '/')
+        return value->text;
+    /* A shell does not expand a tilde in the middle of an argument. */
+    const char *home = getenv("HOME");
+    if (!strncmp(value->text, "~/", 2) && home && home[0] == '/')
+        return arena_printf(value->arena, "%s%s", home, value->text + 1);
+    char here[PATH_MAX];
+    if (!getcwd(here, sizeof here))
+        refuse_errno("%s=%s is relative, and the working folder cannot be found", value->key, value->text);
+    return arena_printf(value->arena, "%s/%s", strcmp(here, "/") ? here : "", value->text);
+}
+
+int value_bounds(const Value *value, int *bounds, int most)
+{
+    int count = 0;
+    for (const char *rest = value->text; count < most; rest++) {
+        int64_t bound = take_digits(&rest);
+        if (count ? bound < bounds[count - 1] || bound > MAX_BOUND : bound != 0)
+            break;
+        bounds[count++] = (int)bound;
+        if (!*rest && bound > 0)
+            return count;
+        if (*rest != ':')
+            break;
+    }
+    expected(value, arena_printf(value->arena,
+                                 "the first layer of each of at most %d stages, then the count, as in 0:3:6",
+                                 most - 1));
+}

@@ -1,0 +1,36 @@
+/* The values that options take. Each function refuses, with EINVAL, a text that is not such a value. */
+#pragma once
+
+#include <stdint.h>
+
+#include "reshard/base/arena.h"
+
+/* One `key=value`, as typed. */
+typedef struct {
+    Arena *arena;
+    const char *key;
+    const char *text;
+} Value;
+
+/* Refuses with EINVAL. */
+_Noreturn void refuse_option(const char *format, ...) PRINTF_LIKE(1, 2);
+
+int64_t value_number(const Value *value, int64_t least, int64_t most);
+
+/* Bytes, as "4096", "512M" or "1.5T", in powers of 1024. */
+uint64_t value_size(const Value *value);
+
+/* The text's position among `choices`, which are written as "keep|drop". */
+int value_choice(const Value *value, const char *choices);
+
+/* A short word of letters, digits and "_.": a dash would end it in a view's name. */
+void value_word(const Value *value, char *out, size_t size);
+
+/* Appends names that stand between colons. */
+void value_names(const Value *value, Strings *names);
+
+/* An absolute path, which need not exist. */
+const char *value_path(const Value *value);
+
+/* Numbers between colons that start at 0 and never fall. Returns how many, at least 2. */
+int value_bounds(const Value *value, int *bounds, int most);

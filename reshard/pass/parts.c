@@ -1,0 +1,71 @@
+/* Passes that rearrange the parts of a Hugging Face model. */
+#include "reshard/model/join.h"
+#include "reshard/pass/pass.h"
+#include "reshard/pass/rename.h"
+
+static bool has_stacked_experts(const Model *model)
+{
+    FOR_EACH(rule, model->family->names)
+        FOR_EACH(param, model->params) {
+            if (!rule->read_only || !name_stacks_experts(rule))
+                break;
+            if (pattern_match(rule->name, (*param)->name, NULL))
+                return true;
+        }
+    return false;
+}
+
+const Model *pass_unstack_experts(Arena *arena, const Model *source)
+{
+    if (!has_stacked_experts(source))
+        return source;
+    Model *model = arena_copy(arena, source, sizeof *source);
+    model_clear(model);
+    Facts facts = model_facts(arena, source);
+    names_fuse(&source->family->names, &facts, pass_canonical_tensors(arena, source, "hf"), model);
+    model_collect_evidence(arena, model);
+    facts = model_facts(arena, model);
+    model_join(arena, model, &facts);
+    return model;
+}
+
+/* `renames` maps patterns of names to those that they get. NULL for a name that has none. */
+static const char *rename_part(Arena *arena, const Object *renames, const char *name)
+{
+    Match match;
+    FOR_EACH(rename, renames->members)
+        if (pattern_match(object_text(rename->key), name, &match))
+            return pattern_fill(arena, object_text(rename->value), &match);
+    return NULL;
+}
+
+void take_language_model(Arena *arena, Model *model, const Family *any, Strings *notices)
+{
+    Neighbour *config = map_get(model->evidence.neighbours, "config.json");
+    Facts facts = {.arena = arena, .definitions = &any->facts, .evidence = &model->evidence};
+    const Object *part = object_find(facts_get(&facts, "$language_models"), facts_get(&facts, "model_type"));
+    Object *inner = object_get(config->content, "text_config");
+    if (!object_is_mapping(object_get(part, "names")) || !object_is_mapping(inner))
+        return;
+    for (int64_t i = 0; object_text(object_at(object_get(part, "outer_keys"), i)); i++) {
+        const char *key = object_text(object_at(object_get(part, "outer_keys"), i));
+        if (!object_is_none(object_get(config->content, key)))
+            object_set(arena, inner, key, object_get(config->content, key));
+    }
+    config->content = inner;
+
+    Params all = model->params;
+    model_clear(model);
+    FOR_EACH(entry, all) {
+        const char *name = rename_part(arena, object_get(part, "names"), (*entry)->name);
+        Param *param = name ? model_add(arena, model, name, (*entry)->files, 1) : NULL;
+        if (param) {
+            param->value = (*entry)->value;
+            param->stored = (*entry)->stored;
+        }
+    }
+    model_collect_evidence(arena, model);
+    PUSH(arena, *notices,
+         arena_printf(arena, "%s: this view has the language model alone, and leaves out %zu other tensors",
+                      model->label, all.count - model->params.count));
+}

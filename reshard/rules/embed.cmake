@@ -1,0 +1,10 @@
+# Writes the rules files in the subfolders of FOLDER to OUTPUT as C strings.
+file(GLOB files ${FOLDER}/*/*.json)
+set(code "#include \"reshard/rules/catalog.h\"\n\nconst struct EmbeddedRules embedded_rules[] = {\n")
+foreach(path ${files})
+  get_filename_component(name ${path} NAME)
+  file(READ ${path} hex HEX)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" text ${hex})
+  string(APPEND code "    {\"${name}\", \"${text}\"},\n")
+endforeach()
+file(WRITE ${OUTPUT} "${code}    {0},\n};\n")

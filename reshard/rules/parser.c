@@ -1,0 +1,233 @@
+#include "reshard/rules/parser.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "reshard/base/pattern.h"
+
+/* What a value means in any family. */
+typedef struct {
+    const char *place;
+    const Expr *expr;   /* once it has been read as one */
+    Strings neighbours; /* the files that `expr` reads */
+} Phrase;
+
+static Phrase *phrase_of(const Parser *parser, const Object *value)
+{
+    Phrase *phrase = map_get_at(parser->file->phrases, value);
+    if (!phrase) {
+        size_t line = (size_t)map_get_at(&parser->file->lines, value);
+        phrase = NEW(parser->arena, Phrase);
+        phrase->place = arena_printf(parser->arena, "%s:%zu", parser->file->name, line ? line : 1);
+        map_set_at(parser->arena, parser->file->phrases, value, phrase);
+    }
+    return phrase;
+}
+
+const char *parser_place(const Parser *parser, const Object *value)
+{
+    return phrase_of(parser, value)->place;
+}
+
+void parser_refuse(const Parser *parser, const Object *value, const char *format, ...)
+{
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    refuse("%s: %s", parser_place(parser, value), text);
+}
+
+bool is_listed(const char *words, const char *word)
+{
+    for (size_t size; *words; words += size + (words[size] == ' ')) {
+        size = strcspn(words, " ");
+        if (size == strlen(word) && !strncmp(words, word, size))
+            return true;
+    }
+    return false;
+}
+
+const Object *read_object(const Parser *parser, const Object *value, const char *keys)
+{
+    if (value->kind != OBJECT_DICT)
+        parser_refuse(parser, value, "expected an object, {...}");
+    FOR_EACH(member, value->members)
+        if (keys && !is_listed(keys, object_text(member->key)))
+            parser_refuse(parser, member->value, "unknown key \"%s\"; the keys here are: %s",
+                          object_text(member->key), keys);
+    return value;
+}
+
+const Object *read_list(const Parser *parser, const Object *value)
+{
+    if (value->kind != OBJECT_LIST)
+        parser_refuse(parser, value, "expected a list, [...]");
+    return value;
+}
+
+Object *read_member(const Parser *parser, const Object *object, const char *key)
+{
+    Object *member = object_get(object, key);
+    if (!member)
+        parser_refuse(parser, object, "\"%s\" is missing", key);
+    return member;
+}
+
+const char *read_text(const Parser *parser, const Object *value)
+{
+    if (!object_text(value))
+        parser_refuse(parser, value, "expected a string");
+    return object_text(value);
+}
+
+const char *read_pattern(const Parser *parser, const Object *value)
+{
+    const char *pattern = read_text(parser, value);
+    if (pattern_problem(pattern))
+        parser_refuse(parser, value, "\"%s\" is not a pattern: %s", pattern, pattern_problem(pattern));
+    return pattern;
+}
+
+static void note_use(Parser *parser, const char *fact, const char *place)
+{
+    PUSH(parser->arena, *parser->uses, (FactUse){fact, place});
+    map_set(parser->arena, parser->file->mentions, fact, (void *)place);
+}
+
+const char *read_fact(Parser *parser, const Object *value)
+{
+    note_use(parser, read_text(parser, value), parser_place(parser, value));
+    return object_text(value);
+}
+
+bool read_flag(const Parser *parser, const Object *value)
+{
+    if (value && value->kind != OBJECT_BOOL)
+        parser_refuse(parser, value, "expected true or false");
+    return value && value->integer;
+}
+
+int read_choice(const Parser *parser, const Object *value, const char *const *choices)
+{
+    Buffer known = {0};
+    for (int i = 0; choices[i]; i++) {
+        if (!value || !strcmp(choices[i], read_text(parser, value)))
+            return i;
+        buffer_printf(parser->arena, &known, " %s", choices[i]);
+    }
+    parser_refuse(parser, value, "\"%s\" is not one of:%s", object_text(value), known.items);
+}
+
+static void check_names(Parser *parser, const Expr *expr, Phrase *phrase)
+{
+    if (expr->kind == EXPR_FACT)
+        note_use(parser, expr->name, phrase->place);
+    if (expr->kind == EXPR_CALL)
+        facts_check_call(parser->arena, expr, phrase->place, &phrase->neighbours);
+    FOR_EACH(operand, expr->operands)
+        check_names(parser, *operand, phrase);
+}
+
+const Expr *read_expr(Parser *parser, Object *value)
+{
+    if (!object_text(value))
+        return value ? expr_constant(parser->arena, value) : NULL;
+    Phrase *phrase = phrase_of(parser, value);
+    if (!phrase->expr) {
+        phrase->expr = expr_parse(parser->arena, object_text(value), phrase->place);
+        check_names(parser, phrase->expr, phrase);
+    }
+    FOR_EACH(path, phrase->neighbours)
+        PUSH(parser->arena, parser->family->neighbours, *path);
+    return phrase->expr;
+}
+
+static void read_one_or_more(const Parser *parser, const Object *value, Strings *texts,
+                             const char *(*read)(const Parser *, const Object *))
+{
+    if (value->kind != OBJECT_LIST) {
+        PUSH(parser->arena, *texts, read(parser, value));
+        return;
+    }
+    FOR_EACH(item, value->items)
+        PUSH(parser->arena, *texts, read(parser, *item));
+}
+
+void read_texts(const Parser *parser, const Object *value, Strings *texts)
+{
+    read_one_or_more(parser, value, texts, read_text);
+}
+
+void read_patterns(const Parser *parser, const Object *value, Strings *patterns)
+{
+    read_one_or_more(parser, value, patterns, read_pattern);
+}
+
+void read_assignments(Parser *parser, const Object *value, Assignments *assignments)
+{
+    Map assigned = {0};
+    FOR_EACH(earlier, *assignments)
+        map_set(parser->arena, &assigned, earlier->path, assignments);
+    FOR_EACH(member, read_object(parser, value, NULL)->members) {
+        Assignment assignment = {object_text(member->key), read_expr(parser, member->value)};
+        if (!map_get(&assigned, assignment.path))
+            PUSH(parser->arena, *assignments, assignment);
+    }
+}
+
+void read_checks(Parser *parser, const Object *value, Checks *checks)
+{
+    FOR_EACH(item, read_list(parser, value)->items) {
+        read_object(parser, *item, checks == &parser->family->doubts ? "that else unless" : "that else");
+        const Object *unless = object_get(*item, "unless");
+        Check check = {read_expr(parser, read_member(parser, *item, "that")),
+                       read_text(parser, read_member(parser, *item, "else")),
+                       unless ? read_text(parser, unless) : NULL};
+        PUSH(parser->arena, *checks, check);
+    }
+}
+
+static ConfigRewrite *config_named(Parser *parser, ConfigRewrites *configs, const char *file)
+{
+    FOR_EACH(config, *configs)
+        if (!strcmp(config->file, file))
+            return config;
+    PUSH(parser->arena, parser->family->neighbours, file);
+    PUSH(parser->arena, *configs, (ConfigRewrite){.file = file});
+    return &configs->items[configs->count - 1];
+}
+
+void section_configs(Parser *parser, Object *value, void *configs)
+{
+    FOR_EACH(member, read_object(parser, value, NULL)->members) {
+        Strings files = {0};
+        pattern_choices(parser->arena, object_text(member->key), &files);
+        FOR_EACH(file, files)
+            read_assignments(parser, member->value, &config_named(parser, configs, *file)->assignments);
+    }
+}
+
+void define_fact(Parser *parser, const char *name, const Expr *expr)
+{
+    if (!map_get(&parser->family->facts, name))
+        map_set(parser->arena, &parser->family->facts, name, (void *)expr);
+    map_set(parser->arena, parser->defined, name, parser->family);
+}
+
+void read_sections(Parser *parser, const Object *json, const Section *sections)
+{
+    /* A file is read for many families, and checked once. */
+    if (!map_get_at(parser->file->phrases, json)) {
+        Buffer keys = {0};
+        for (const Section *section = sections; section->key; section++)
+            buffer_printf(parser->arena, &keys, "%s%s", keys.count ? " " : "", section->key);
+        phrase_of(parser, read_object(parser, json, keys.items));
+    }
+    for (const Section *section = sections; parser->family && section->key; section++) {
+        Object *value = object_get(json, section->key);
+        if (value && section->read)
+            section->read(parser, value, (char *)parser->family + section->field);
+    }
+}

@@ -1,8 +1,0 @@
-/* The owner, mode and times of something made from several source files. */
-#pragma once
-
-#include "reshard/scan/site.h"
-
-/* Merges one source into `merged`, which starts zeroed. The first source gives the owner and group.
- * Afterwards the mode lets nobody do what they could not do to every source, on the path that led to it. */
-void access_merge(struct stat *merged, const Resolved *source);

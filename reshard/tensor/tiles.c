@@ -1,0 +1,161 @@
+#include "reshard/tensor/tiles.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+/* ---- Tiling ----
+ *
+ * The tiles are split wherever a cut across one axis meets none of them, and each slab is treated likewise.
+ * That yields nested joins, and proves the cover exact on the way.
+ *
+ *     +---+---+---+        +---+---+---+
+ *     | a |   b   |        | a |   b   |      join(0, join(1, a, b),
+ *     +---+---+---+   ->   +===+===+===+              join(1, c, d))
+ *     |   c   | d |        |   c   | d |
+ */
+
+/* A regular grid needs one level an axis. The limit keeps the work in proportion to the tiles. */
+enum { MAX_LEVELS = 2 * MAX_AXES };
+
+typedef struct {
+    Arena *arena;
+    const Shape *shape;
+    const char *label;
+} Tiling;
+
+_Noreturn static void refuse_cover(const Tiling *tiling, const char *fault, const int64_t *corner)
+{
+    Shape at = {.axes = tiling->shape->axes};
+    memcpy(at.size, corner, (size_t)at.axes * sizeof *corner);
+    refuse("the chunks of %s %s at %s of %s; the save is incomplete or its ranks disagreed, so save it again",
+           tiling->label, fault, shape_text(tiling->arena, &at), shape_text(tiling->arena, tiling->shape));
+}
+
+static int compare_starts(const void *a, const void *b, void *axis)
+{
+    int64_t first = ((const Tile *)a)->start[*(int64_t *)axis];
+    int64_t second = ((const Tile *)b)->start[*(int64_t *)axis];
+    return (first > second) - (first < second);
+}
+
+/* How many of the sorted tiles form the slab that starts at `*edge`. Moves that to the slab's end. */
+static size_t take_slab(const Tile *tiles, size_t count, int64_t axis, int64_t *edge)
+{
+    size_t taken = 0;
+    for (int64_t start = *edge;
+         taken < count && (tiles[taken].start[axis] == start || tiles[taken].start[axis] < *edge); taken++)
+        *edge = MAX(*edge, tiles[taken].start[axis] + tiles[taken].part->shape.size[axis]);
+    return taken;
+}
+
+static const Logical *cover(const Tiling *tiling, const Box *region, Tile *tiles, size_t count, int level);
+
+static const Logical *join_slabs(const Tiling *tiling, const Box *region, Tile *tiles, size_t count,
+                                 int64_t axis, int level)
+{
+    VECTOR(const Logical *) slabs = {0};
+    Box slab = *region;
+    for (int64_t edge = region->start[axis]; edge < region->start[axis] + region->shape.size[axis];) {
+        slab.start[axis] = edge;
+        size_t taken = take_slab(tiles, count, axis, &edge);
+        slab.shape.size[axis] = edge - slab.start[axis];
+        const Logical *covered = cover(tiling, &slab, tiles, taken, level + 1);
+        PUSH(tiling->arena, slabs, covered);
+        tiles += taken;
+        count -= taken;
+    }
+    return logical_join(tiling->arena, slabs.items, slabs.count, axis);
+}
+
+/* The tiles lie within the region. */
+static const Logical *cover(const Tiling *tiling, const Box *region, Tile *tiles, size_t count, int level)
+{
+    if (!count)
+        refuse_cover(tiling, "leave a gap", region->start);
+    if (count == 1 && shape_equal(&tiles->part->shape, &region->shape))
+        return tiles->part;
+    for (int64_t axis = 0; axis < region->shape.axes && level < MAX_LEVELS; axis++) {
+        qsort_r(tiles, count, sizeof *tiles, compare_starts, &axis);
+        int64_t edge = region->start[axis];
+        take_slab(tiles, count, axis, &edge);
+        if (edge < region->start[axis] + region->shape.size[axis])
+            return join_slabs(tiling, region, tiles, count, axis, level);
+    }
+    refuse_cover(tiling, "overlap or interlock", tiles[count - 1].start);
+}
+
+const Logical *logical_tiled(Arena *arena, const DType *dtype, const Shape *shape, Tile *tiles, size_t count,
+                             const char *label)
+{
+    Tiling tiling = {arena, shape, label};
+    for (size_t i = 0; i < count; i++)
+        for (int64_t axis = 0; axis < shape->axes; axis++)
+            if (tiles[i].start[axis] < 0 ||
+                tiles[i].part->shape.size[axis] > shape->size[axis] - tiles[i].start[axis])
+                refuse_cover(&tiling, "reach outside it", tiles[i].start);
+    if (!shape_elements(shape))
+        return logical_zeros(arena, dtype, shape);
+    return cover(&tiling, &(Box){.shape = *shape}, tiles, count, 0);
+}
+
+/* ---- One item of a stack ---- */
+
+typedef struct {
+    Logical logical;
+    const Logical *stack;
+    int64_t index;
+} StackItem;
+
+static const Recipe *select_item(Arena *arena, const Logical *self, const Box *box)
+{
+    const StackItem *item = (const StackItem *)self;
+    Box within = {{item->index}, {box->shape.axes + 1, {1}}};
+    for (int64_t axis = 0; axis < box->shape.axes; axis++) {
+        within.start[axis + 1] = box->start[axis];
+        within.shape.size[axis + 1] = box->shape.size[axis];
+    }
+    return logical_select(arena, item->stack, &within);
+}
+
+const Logical *logical_item(Arena *arena, const Logical *stack, int64_t index)
+{
+    if (!stack->shape.axes || index < 0 || index >= stack->shape.size[0])
+        refuse("a tensor of shape %s has no item %" PRId64, shape_text(arena, &stack->shape), index);
+    StackItem *item = NEW(arena, StackItem);
+    *item = (StackItem){{select_item, stack->dtype, {.axes = stack->shape.axes - 1}}, stack, index};
+    for (int64_t axis = 1; axis < stack->shape.axes; axis++)
+        item->logical.shape.size[axis - 1] = stack->shape.size[axis];
+    return &item->logical;
+}
+
+/* A stack of one. */
+typedef struct {
+    Logical logical;
+    const Logical *item;
+} Raised;
+
+static const Recipe *select_raised(Arena *arena, const Logical *self, const Box *box)
+{
+    Box within = {.shape.axes = box->shape.axes - 1};
+    for (int64_t axis = 1; axis < box->shape.axes; axis++) {
+        within.start[axis - 1] = box->start[axis];
+        within.shape.size[axis - 1] = box->shape.size[axis];
+    }
+    return logical_select(arena, ((const Raised *)self)->item, &within);
+}
+
+const Logical *logical_stack(Arena *arena, const Logical *const *items, size_t count)
+{
+    const Logical **parts = NEW_ARRAY(arena, const Logical *, count);
+    for (size_t i = 0; i < count; i++) {
+        const Shape *shape = &items[i]->shape;
+        if (shape->axes == MAX_AXES)
+            refuse("tensors of shape %s have too many axes to be stacked", shape_text(arena, shape));
+        Raised *raised = NEW(arena, Raised);
+        *raised = (Raised){{select_raised, items[i]->dtype, {shape->axes + 1, {1}}}, items[i]};
+        memcpy(raised->logical.shape.size + 1, shape->size, (size_t)shape->axes * sizeof *shape->size);
+        parts[i] = &raised->logical;
+    }
+    return logical_join(arena, parts, count, 0);
+}

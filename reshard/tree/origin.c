@@ -1,0 +1,34 @@
+/* Which save a view's file is made from. */
+#include <errno.h>
+#include <stdio.h>
+
+#include "reshard/tree/tree.h"
+
+void tree_origin(const Request *request, const Target *target, Origin *origin)
+{
+    *origin = (Origin){0};
+    const VirtualFile *file = target->virtual ? target->virtual->file : NULL;
+    if (!file)
+        return;
+    const Folder *folder = target->presentation->folder;
+    const char *home = target->scan.folder->relative;
+    const char *subfolder = *request->view->as ? file->plan->model->family->target.tag : NULL;
+    origin->tag = folder->relative;
+    origin->follows_newest = strcmp(home, origin->tag) != 0;
+    origin->is_stand_in = path_is_above(file->path);
+    origin->version = target->presentation->version;
+    snprintf(origin->home, sizeof origin->home, "%s", home);
+    snprintf(origin->shards_in, sizeof origin->shards_in, "%s",
+             path_join(request->arena, home, subfolder ? subfolder : ""));
+    origin->shard = target->virtual->shard;
+    origin->shard_count = target->presentation->shard_count;
+}
+
+bool origin_path_in_tag(const Origin *origin, const char *path, char out[PATH_MAX], Error *error)
+{
+    const char *rest = path + strlen(origin->home);
+    rest += *rest == '/';
+    return snprintf(out, PATH_MAX, "%s%s%s", origin->tag, *origin->tag && *rest ? "/" : "", rest) <
+               PATH_MAX ||
+           error_set(error, ENAMETOOLONG, "the path of %.255s is too long", rest);
+}

@@ -1,0 +1,8 @@
+/* A step of a verl run has a subfolder for each model. newest.c takes one of them for the newest checkpoint.
+ */
+#pragma once
+
+#include "reshard/store/folder.h"
+
+/* For those who need the one model of `folder`: refuses, naming them all, if `newest` is one of several. */
+void step_require_one_model(Arena *arena, const Folder *folder, const char *newest);

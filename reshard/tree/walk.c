@@ -1,0 +1,111 @@
+/* What a view holds: the source's tree, less the files of its checkpoints, plus the virtual files of their
+ * plans. */
+#include <errno.h>
+
+#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/plan/target_files.h"
+#include "reshard/tree/steps.h"
+#include "reshard/tree/tree.h"
+
+/* A converted checkpoint brings its own tracker or configuration, so a job could not find it in a tag: the
+ * root, and any folder of tags, shows the newest. */
+const Presentation *tree_shown_in(Request *request, Scan scan)
+{
+    const Folder *folder = scan.folder;
+    bool leads_to_tags = !*folder->relative;
+    if (!*request->view->as || folder->checkpoints.count)
+        return tree_present(request, scan);
+    FOR_EACH(name, folder->names)
+        leads_to_tags |= is_tracker_name(name->name);
+    const char *newest = leads_to_tags ? tree_newest_tag(request->arena, folder) : NULL;
+    if (newest)
+        step_require_one_model(request->arena, folder, newest);
+    return tree_present(request, newest ? tree_descend(request, scan, newest) : scan);
+}
+
+static bool is_descriptor_of(const Checkpoint *checkpoint, const char *name)
+{
+    if (!checkpoint->model.templates.descriptor)
+        return false;
+    FOR_EACH(twin, checkpoint->model.templates.descriptor->twins)
+        if (!strcmp((*twin)->file, name))
+            return true;
+    return !strcmp(checkpoint->model.templates.descriptor->file, name);
+}
+
+static bool is_outdated(Request *request, const Presentation *presentation, Scan scan, const Name *name)
+{
+    if (!*request->view->as || !presentation->plans.count || name->kind != NAME_FILE)
+        return false;
+    FOR_EACH(checkpoint, scan.folder->checkpoints)
+        if (is_descriptor_of(*checkpoint, name->name))
+            return true;
+    return is_tracker_name(name->name) || plan_outdates(presentation->plans.items[0], name->name) ||
+           descriptor_subfolder(request->arena, scan.folder, name->name);
+}
+
+static bool is_shown(Request *request, const Presentation *presentation, Scan scan, const Name *name)
+{
+    return name && !name->claimed && name->kind != NAME_UNUSABLE &&
+           !map_get(&presentation->by_path, name->name) && !is_outdated(request, presentation, scan, name);
+}
+
+/* NULL if the view has nothing of the source under this name. */
+static const Name *source_name_of(Request *request, Scan scan, const char *name)
+{
+    RngFiles rng = is_rng_name(name) ? tree_rng_files(request, scan) : (RngFiles){0};
+    if (map_get(&rng.sources, name) || map_get(&rng.replaced, name))
+        return map_get(&rng.sources, name);
+    return folder_name(scan.folder, name);
+}
+
+Target tree_resolve(Request *request, const char *path)
+{
+    Target target = {.scan = tree_scan(request, "")};
+    Scan above = {0};
+    for (const char *rest = path; *rest; rest += *rest == '/') {
+        if (target.name) {
+            above = target.scan;
+            target.scan = tree_descend(request, above, target.name->name);
+        }
+        target.presentation = tree_shown_in(request, target.scan);
+        target.virtual = path_is_above(rest) ? NULL : map_get(&target.presentation->by_path, rest);
+        if (target.virtual)
+            return target;
+
+        const char *name = arena_copy(request->arena, rest, strcspn(rest, "/"));
+        rest += strlen(name);
+        target.name = source_name_of(request, target.scan, name);
+        if (!is_shown(request, target.presentation, target.scan, target.name) ||
+            (*rest && target.name->kind != NAME_FOLDER))
+            refuse_code(ENOENT, "this view has no %s", path);
+    }
+    if (target.name)
+        tree_find_stand_in(request, &target, above);
+    return target;
+}
+
+void tree_list(Request *request, const char *path,
+               void (*each)(void *context, const char *name, bool is_folder), void *context)
+{
+    Target target = tree_resolve(request, path);
+    if (target.virtual ? target.virtual->file != NULL : target.name && target.name->kind != NAME_FOLDER)
+        refuse_code(ENOTDIR, "%s is not a folder", path);
+
+    const Presentation *presentation = target.presentation;
+    if (!target.virtual) {
+        Scan scan = target.name ? tree_descend(request, target.scan, target.name->name) : target.scan;
+        presentation = tree_shown_in(request, scan);
+        RngFiles rng = tree_rng_files(request, scan);
+        FOR_EACH(name, rng.names)
+            each(context, *name, false);
+        FOR_EACH(name, scan.folder->names)
+            if (!map_get(&rng.replaced, name->name) && !map_get(&rng.sources, name->name) &&
+                is_shown(request, presentation, scan, name))
+                each(context, name->name, name->kind == NAME_FOLDER);
+    }
+    const char *within = target.virtual ? target.virtual->path : "";
+    FOR_EACH(virtual, presentation->virtuals)
+        if (!strcmp(path_parent(request->arena, (*virtual)->path), within))
+            each(context, path_base((*virtual)->path), !(*virtual)->file);
+}
