@@ -30,7 +30,7 @@ static bool find_in_view(const Mount *mount, const Caller *caller, const View *v
         if (!overlay_find(mount->overlay, caller, path, &finding->stat, &entry, error))
             return false;
     } else {
-        entry = engine_lookup(mount->engine, view, path, error);
+        entry = engine_stat(mount->engine, view, path, NULL, error);
         if (!entry)
             return false;
         finding->stat = entry->stat;

@@ -102,7 +102,7 @@ static bool check_empty(const Overlay *overlay, const char *path, Error *error)
 static bool hide(const Overlay *overlay, const char *path, bool is_saved, Error *error)
 {
     Origin origin;
-    SCOPED(entry) Entry *entry = engine_trace(overlay->engine, overlay->view, path, &origin, error);
+    SCOPED(entry) Entry *entry = engine_stat(overlay->engine, overlay->view, path, &origin, error);
     if (!entry && (error->code == ENOENT || error->code == ENOTDIR))
         return true;
     if (entry && entry->rank && is_saved &&

@@ -167,17 +167,20 @@ static bool copy_tag(const Overlay *overlay, const char *shard, Error *error)
 static bool copy_path(const Overlay *overlay, const char *path, bool with_bytes, Error *error)
 {
     struct stat stat;
-    SCOPED(entry) Entry *entry = NULL;
-    if (!overlay_find(overlay, NULL, path, &stat, &entry, error))
+    SCOPED(entry) Entry *shown = NULL;
+    if (!overlay_find(overlay, NULL, path, &stat, &shown, error))
         return false;
-    if (!entry)
+    if (!shown)
         return true;
-    if (!with_bytes || S_ISDIR(stat.st_mode))
+    SCOPED(entry) Entry *entry = engine_lookup(overlay->engine, overlay->view, path, error);
+    if (!entry)
+        return false;
+    if (!with_bytes || S_ISDIR(entry->stat.st_mode))
         return copy_one(overlay, path, entry, 0, error);
     if (!entry_is_current(entry))
         return fail(error, ESTALE);
     return entry->rank ? copy_tag(overlay, path, error)
-                       : copy_one(overlay, path, entry, (uint64_t)stat.st_size, error);
+                       : copy_one(overlay, path, entry, (uint64_t)entry->stat.st_size, error);
 }
 
 bool copy_up(const Overlay *overlay, const char *path, Error *error)

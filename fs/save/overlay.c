@@ -116,7 +116,7 @@ static Entry *find_in_view(const Overlay *overlay, const char *path, Error *erro
         return NULL;
     }
     Origin origin;
-    Entry *entry = engine_trace(overlay->engine, overlay->view, path, &origin, error);
+    Entry *entry = engine_stat(overlay->engine, overlay->view, path, &origin, error);
     if (!entry && error->code == ENOTDIR)
         fail(error, ENOENT);
     if (!entry || tags_check_shown(overlay, path, entry, &origin, error))

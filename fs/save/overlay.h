@@ -31,7 +31,7 @@ bool overlay_reserves(const char *path);
 /* An O_PATH descriptor of what DIR has at `path`; or -1, with ENOENT if it has nothing. */
 int overlay_reach(const Overlay *overlay, const char *path, Error *error);
 
-/* What `path` is. If that is the view's, stores its entry for the caller to release, and otherwise NULL.
+/* What `path` is. If that is the view's, stores its entry as engine_stat() gives it, and otherwise NULL.
  * DIR's folders may be more open than the source's, so the view's part needs `caller` to have the right to
  * the source's folder too; NULL has every right. */
 bool overlay_find(const Overlay *overlay, const Caller *caller, const char *path, struct stat *stat,

@@ -19,7 +19,7 @@ static bool is_shortage(const Error *error)
 bool tags_include(const Overlay *overlay, const char *tag, const char *path, bool *included, Error *error)
 {
     Origin origin;
-    SCOPED(entry) Entry *entry = engine_trace(overlay->engine, overlay->view, path, &origin, error);
+    SCOPED(entry) Entry *entry = engine_stat(overlay->engine, overlay->view, path, &origin, error);
     *included = entry && entry->rank && !strcmp(origin.shards_in, tag);
     return entry || !is_shortage(error);
 }
@@ -72,7 +72,7 @@ static bool find_saved_shard(const Overlay *overlay, const char *tag, const char
         if (depth == 1 && saved.items[i].type == S_IFDIR)
             continue;
         Origin origin;
-        SCOPED(entry) Entry *entry = engine_trace(overlay->engine, overlay->view, child, &origin, error);
+        SCOPED(entry) Entry *entry = engine_stat(overlay->engine, overlay->view, child, &origin, error);
         if (!entry && is_shortage(error))
             return false;
         if (!entry && error->code == ENOENT && depth == SHARD_DEPTH &&

@@ -1,12 +1,12 @@
 #include "reshard/base/arena.h"
 
 #include <malloc.h>
-#include <stdalign.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* Under AddressSanitizer every allocation is its own block, so that overruns are caught. */
 #if defined(__has_feature)
@@ -22,7 +22,7 @@ enum { FIRST_BLOCK = 2 << 10, LARGEST_BLOCK = 64 << 10 };
 
 typedef struct Block {
     struct Block *older;
-    max_align_t bytes[];
+    uint64_t bytes[];
 } Block;
 
 typedef struct Deferred {
@@ -51,7 +51,7 @@ Arena *arena_new(void)
 /* glibc keeps freed blocks that lie below a live one, and another thread's heap cannot reuse them. */
 static void return_to_system(size_t freed)
 {
-    enum { WORTH_RETURNING = 32 << 20 };
+    enum { WORTH_RETURNING = 8 << 20 };
     if (freed < WORTH_RETURNING)
         return;
 #ifdef __GLIBC__
@@ -112,7 +112,7 @@ static void *take(Arena *arena, size_t size)
 {
     if (size >= arena->next_size / 4)
         return add_block(arena, size);
-    size = (size + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
+    size = roundup(size, sizeof(uint64_t));
     if (!arena->free || size > arena->free_size) {
         char *fresh = add_block(arena, arena->next_size);
         if (!fresh)

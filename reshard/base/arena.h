@@ -22,7 +22,7 @@ void arena_clear(Arena *arena);
 /* The bytes it has taken, without those of its children. */
 size_t arena_size(const Arena *arena);
 
-/* Zeroed memory for `count` items, aligned for any type. */
+/* Zeroed memory for `count` items, aligned to 8 bytes: enough for all but a long double. */
 void *arena_alloc(Arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
 #define NEW(arena, type) ((type *)arena_alloc((arena), 1, sizeof(type)))
 #define NEW_ARRAY(arena, type, count) ((type *)arena_alloc((arena), (count), sizeof(type)))
@@ -46,12 +46,16 @@ void arena_defer(Arena *arena, void (*release)(void *), void *resource);
         size_t capacity; \
     }
 
-#define PUSH(arena, vector, ...)                                                                             \
-    do {                                                                                                     \
-        (vector).items = arena_grow((arena), (void *)(vector).items, (vector).count + 1, &(vector).capacity, \
-                                    sizeof(__typeof__(*(vector).items)));                                    \
-        (vector).items[(vector).count] = __VA_ARGS__;                                                        \
-        (vector).count++;                                                                                    \
+/* Makes room for `more` items. An empty vector gets just that much. */
+#define RESERVE(arena, vector, more)                                                       \
+    ((vector).items = arena_grow((arena), (void *)(vector).items, (vector).count + (more), \
+                                 &(vector).capacity, sizeof(__typeof__(*(vector).items))))
+
+#define PUSH(arena, vector, ...)                      \
+    do {                                              \
+        RESERVE(arena, vector, 1);                    \
+        (vector).items[(vector).count] = __VA_ARGS__; \
+        (vector).count++;                             \
     } while (0)
 
 /* `item` points to each element in turn. */

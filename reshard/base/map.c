@@ -27,7 +27,6 @@ uint64_t hash_bytes(const void *bytes, size_t size)
     return hash_from(0xcbf29ce484222325, bytes, size);
 }
 
-/* Keys come from files, so tables start from a value that their author cannot know. */
 static uint64_t seed;
 
 __attribute__((constructor)) static void choose_seed(void)
@@ -36,7 +35,7 @@ __attribute__((constructor)) static void choose_seed(void)
         seed = (uintptr_t)&seed;
 }
 
-static uint32_t hash_key(const void *key, size_t size)
+uint32_t hash_key(const void *key, size_t size)
 {
     return (uint32_t)hash_from(seed, key, size) | UINT32_C(1) << 31;
 }

@@ -1,5 +1,5 @@
 /* A hash table in an arena, from byte strings to pointers. A zeroed Map is empty. Keys are copied.
- * Look-ups may run in many threads once no one adds to it. It has no order,  so no output depends on one.
+ * Look-ups may run in many threads once no one adds to it. It has no order, so no output depends on one.
  * Adding to a map may free its old table, so a copy of the struct is valid only until then.
  */
 #pragma once
@@ -23,6 +23,9 @@ void **map_place(Arena *arena, Map *map, const void *key, size_t size);
 
 /* The same in every process. Not proof against collisions made on purpose. */
 uint64_t hash_bytes(const void *bytes, size_t size);
+
+/* For a table whose keys come from files: it starts from a value that their author cannot know. Never 0. */
+uint32_t hash_key(const void *key, size_t size);
 
 static inline void *map_get(const Map *map, const char *name)
 {

@@ -170,6 +170,7 @@ static void read_tensor(Parser *parser, DcpEntry *entry, const Object *described
     const Object *chunks = object_get(described, "chunks");
     if (!object_is_sequence(chunks) || !shape_is_possible(&entry->shape))
         refuse_damaged(parser->name, "%s has no chunks, or a size that no tensor can have", entry->name);
+    RESERVE(parser->arena, entry->chunks, chunks->items.count);
     FOR_EACH(chunk, chunks->items)
         read_chunk(parser, entry, *chunk);
 }

@@ -123,6 +123,8 @@ static Object *copy_shallow(Arena *arena, const Object *original)
     Object *copy = NEW(arena, Object);
     *copy = *original;
     copy->items = (Objects){0};
+    if (original->items.count)
+        RESERVE(arena, copy->items, original->items.count);
     for (size_t i = 0; i < original->items.count; i++)
         PUSH(arena, copy->items, original->items.items[i]);
     return copy;
@@ -157,7 +159,7 @@ static void settle_members(Arena *arena, Object *copy)
     size_t count = copy->members.count;
     object_clear(copy);
     if (count)
-        copy->members.items = arena_grow(arena, NULL, count, &copy->members.capacity, sizeof(Member));
+        RESERVE(arena, copy->members, count);
     for (size_t i = 0; i < count; i++)
         object_put(arena, copy, members[i].key, members[i].value);
 }

@@ -38,41 +38,67 @@ static const void *key_bytes(const Key *key)
     return key->text ? (const void *)key->text : key->tagged;
 }
 
+static bool has_key(const Member *member, const Key *key)
+{
+    Key own = key_of(member->key);
+    return own.size == key->size && !memcmp(key_bytes(&own), key_bytes(key), key->size);
+}
+
+/* A hash table of the members' positions, at most half full. The keys stay in the members. */
+typedef struct MemberIndex {
+    size_t size;      /* a power of two */
+    uint32_t slots[]; /* a position plus one, or 0 */
+} MemberIndex;
+
+/* The key's slot, or the empty one where it belongs. */
+static uint32_t *probe(const Object *mapping, Key key)
+{
+    for (size_t i = hash_key(key_bytes(&key), key.size);; i++) {
+        uint32_t *slot = &mapping->index->slots[i & (mapping->index->size - 1)];
+        if (!*slot || has_key(&mapping->members.items[*slot - 1], &key))
+            return slot;
+    }
+}
+
 static Member *find_member(const Object *mapping, Key key)
 {
     if (!mapping || !object_is_container(mapping))
         return NULL;
-    if (mapping->index.count) {
-        size_t number = (size_t)map_find(&mapping->index, key_bytes(&key), key.size);
+    if (mapping->index) {
+        uint32_t number = *probe(mapping, key);
         return number ? &mapping->members.items[number - 1] : NULL;
     }
-    for (size_t i = 0; i < mapping->members.count; i++) {
-        Member *member = &mapping->members.items[i];
-        Key other = key_of(member->key);
-        if (other.size == key.size && !memcmp(key_bytes(&other), key_bytes(&key), key.size))
+    FOR_EACH(member, mapping->members)
+        if (has_key(member, &key))
             return member;
-    }
     return NULL;
 }
 
-static void index_member(Arena *arena, Object *mapping, size_t position)
+static void index_member(Object *mapping, size_t position)
 {
-    Key key = key_of(mapping->members.items[position].key);
-    void **place = map_place(arena, &mapping->index, key_bytes(&key), key.size);
-    *place = (void *)(position + 1); /* NOLINT(performance-no-int-to-ptr): a number, and NULL for none */
+    *probe(mapping, key_of(mapping->members.items[position].key)) = (uint32_t)position + 1;
+}
+
+static void index_anew(Arena *arena, Object *mapping)
+{
+    mapping->index = NULL;
+    if (mapping->members.count <= FEW_MEMBERS)
+        return;
+    size_t size = 1;
+    while (size < 2 * mapping->members.capacity)
+        size *= 2;
+    mapping->index = arena_alloc(arena, 1, sizeof(MemberIndex) + size * sizeof(uint32_t));
+    mapping->index->size = size;
+    for (size_t i = 0; i < mapping->members.count; i++)
+        index_member(mapping, i);
 }
 
 static void remove_member(Arena *arena, Object *mapping, Member *member)
 {
-    Key key = key_of(member->key);
     size_t position = (size_t)(member - mapping->members.items);
     mapping->members.count--;
     memmove(member, member + 1, (mapping->members.count - position) * sizeof *member);
-    if (!mapping->index.count)
-        return;
-    *map_place(arena, &mapping->index, key_bytes(&key), key.size) = NULL;
-    for (; position < mapping->members.count; position++)
-        index_member(arena, mapping, position);
+    index_anew(arena, mapping);
 }
 
 /* An instance's state is its __dict__ or, if its class has __slots__, the pair (__dict__, slots). */
@@ -161,11 +187,10 @@ void object_put(Arena *arena, Object *mapping, Object *key, Object *value)
     }
     mapping->is_mapping = true;
     PUSH(arena, mapping->members, (Member){key, value});
-    if (mapping->index.count)
-        index_member(arena, mapping, mapping->members.count - 1);
-    else if (mapping->members.count > FEW_MEMBERS)
-        for (size_t i = 0; i < mapping->members.count; i++)
-            index_member(arena, mapping, i);
+    if (mapping->index && 2 * mapping->members.count <= mapping->index->size)
+        index_member(mapping, mapping->members.count - 1);
+    else
+        index_anew(arena, mapping);
 }
 
 /* Where a new attribute goes. */
@@ -200,5 +225,5 @@ void object_clear(Object *mapping)
     if (!object_is_mapping(mapping))
         return;
     memset(&mapping->members, 0, sizeof mapping->members);
-    mapping->index = (Map){0};
+    mapping->index = NULL;
 }

@@ -3,10 +3,10 @@
 
 #include <math.h>
 
-/* A scalar ends where the fields that only containers have begin. */
+/* A scalar has at most two fields, as a string does. */
 static Object *new_scalar(Arena *arena, ObjectKind kind)
 {
-    Object *object = arena_alloc(arena, 1, offsetof(Object, members));
+    Object *object = arena_alloc(arena, 1, offsetof(Object, size) + sizeof(size_t));
     object->kind = kind;
     return object;
 }

@@ -56,6 +56,9 @@ typedef struct {
 
 struct Object {
     ObjectKind kind;
+    bool untyped;    /* a STORAGE that is pickled as bytes, which each tensor gives a type of its own */
+    bool is_mapping; /* a container that members have been put in */
+    bool is_new;     /* an INSTANCE made by cls.__new__(cls, *arguments) rather than callable(*arguments) */
     union {
         int64_t integer; /* BOOL, INT */
         double real;
@@ -70,20 +73,17 @@ struct Object {
         struct { /* STORAGE; never changed, so clones share it */
             const DType *dtype;
             const Recipe *data;
-            bool untyped; /* pickled as bytes, which each tensor gives a type of its own */
         };
         Tensor *tensor;
-        struct {                    /* containers and INSTANCE */
-            Objects items;          /* sequences and sets; what was appended to an instance */
-            VECTOR(Member) members; /* DICT; what was set in an instance. Change it through object_put() */
-            Map index;              /* of members, by key, once there are more than a few */
+        struct {                       /* containers and INSTANCE */
+            Objects items;             /* sequences and sets; what was appended to an instance */
+            VECTOR(Member) members;    /* DICT; what was set in an instance. Change it through object_put() */
+            struct MemberIndex *index; /* of members, by key, once there are more than a few */
             Object *callable;
             Object *arguments; /* a TUPLE */
             Object *keywords;  /* for NEWOBJ_EX, or NULL */
             Object *state;     /* BUILD's argument, or NULL */
             Object *setter;    /* if not NULL, setter(instance, state) stands for BUILD */
-            bool is_mapping;   /* members have been put in it */
-            bool is_new;       /* cls.__new__(cls, *arguments) rather than callable(*arguments) */
         };
     };
 };

@@ -75,6 +75,7 @@ static void find_tie(Arena *arena, Model *model, Param *param)
 
 typedef struct {
     Arena *arena;
+    Arena *of_model; /* for its params and indexes, but not their tensors */
     Model *model;
     ShardSet *set;
     const char *prefix;
@@ -104,12 +105,12 @@ static void add_entry(Collector *collector, const char *name, const char *key, O
     int ranks = collector->set->ranks;
     if (*collector->prefix)
         name = arena_printf(arena, "%s%s", collector->prefix, name);
-    Param *param = model_add(arena, collector->model, name, collector->set->names, ranks);
+    Param *param = model_add(collector->of_model, collector->model, name, collector->set->names, ranks);
     param->key = key;
     param->stored = stored;
     for (size_t level = 0; level < collector->depth; level++)
         PUSH(arena, param->nest, collector->nest[level]);
-    PUSH(arena, collector->set->params, param);
+    PUSH(collector->of_model, collector->set->params, param);
 
     const Tensor *first = object_as_tensor(stored[0]);
     param->value.pieces = first ? NEW_ARRAY(arena, const Logical *, (size_t)ranks) : NULL;
@@ -121,7 +122,7 @@ static void add_entry(Collector *collector, const char *name, const char *key, O
             param->value.pieces[rank] = logical_stored(arena, tensor);
     }
     if (first)
-        find_tie(arena, collector->model, param);
+        find_tie(collector->of_model, collector->model, param);
 }
 
 static const char *join_name(Arena *arena, const char *prefix, const Object *key)
@@ -174,9 +175,10 @@ static void add_dict(Collector *collector, const char *prefix, Object *const *di
     }
 }
 
-void model_add_weights(Arena *arena, Model *model, ShardSet *set, const char *path, const char *prefix)
+static void collect(Collector collector, const char *path)
 {
-    Collector collector = {.arena = arena, .model = model, .set = set, .prefix = prefix};
+    Arena *arena = collector.arena;
+    const ShardSet *set = collector.set;
     Object **dicts = NEW_ARRAY(arena, Object *, (size_t)set->ranks);
     for (int rank = 0; rank < set->ranks; rank++) {
         Object *root = set->shards[rank].document.root;
@@ -186,4 +188,18 @@ void model_add_weights(Arena *arena, Model *model, ShardSet *set, const char *pa
         refuse("%s holds no dict of weights%s%s; save the model's state_dict()", set->names[0],
                path ? " under " : "", path ? path : "");
     add_dict(&collector, "", dicts);
+}
+
+void model_add_weights(Arena *arena, Model *model, ShardSet *set, const char *path, const char *prefix)
+{
+    collect((Collector){.arena = arena, .of_model = arena, .model = model, .set = set, .prefix = prefix},
+            path);
+}
+
+Model model_of_weights(Arena *arena, Arena *scratch, ShardSet *set, const char *path)
+{
+    Model model = {0};
+    collect((Collector){.arena = arena, .of_model = scratch, .model = &model, .set = set, .prefix = ""},
+            path);
+    return model;
 }

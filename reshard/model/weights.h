@@ -11,6 +11,10 @@
  */
 void model_add_weights(Arena *arena, Model *model, ShardSet *set, const char *path, const char *prefix);
 
+/* The same for a model that is only read to be merged into another. Its params and the set's list of them are
+ * in `scratch`; their names and tensors are in `arena`. */
+Model model_of_weights(Arena *arena, Arena *scratch, ShardSet *set, const char *path);
+
 /* The first entry that rank 0 saved as the same elements in the same order, or NULL. */
 Param *model_entry_of(const Model *model, const Tensor *tensor);
 /* Whether rank 0 saved any entry in this storage. */

@@ -12,8 +12,8 @@ enum { MAX_BROADCAST_BYTES = 1 << 30 };
 typedef struct {
     Logical logical;
     const Recipe *bytes;
-    int64_t stride[MAX_AXES];
     int64_t offset;
+    int64_t stride[]; /* by axis */
 } Stored;
 
 /* One level of a walk through the bytes. */
@@ -88,6 +88,14 @@ static const Recipe *select_stored(Arena *arena, const Logical *self, const Box 
     return follow(arena, stored->bytes, &walk, walk.depth, (uint64_t)first * self->dtype->size, 1);
 }
 
+static Stored *stored_new(Arena *arena, const Recipe *bytes, const DType *dtype, const Shape *shape)
+{
+    Stored *stored = arena_alloc(arena, 1, sizeof *stored + (size_t)shape->axes * sizeof *stored->stride);
+    stored->logical = (Logical){select_stored, dtype, *shape};
+    stored->bytes = bytes;
+    return stored;
+}
+
 const Logical *logical_stored(Arena *arena, const Tensor *tensor)
 {
     uint64_t bytes = (uint64_t)shape_elements(&tensor->shape) * tensor->dtype->size;
@@ -95,10 +103,9 @@ const Logical *logical_stored(Arena *arena, const Tensor *tensor)
         refuse("a tensor of shape %s repeats its few stored values past the limit of 1 GiB; save it after "
                ".contiguous()",
                shape_text(arena, &tensor->shape));
-    Stored *stored = NEW(arena, Stored);
-    *stored =
-        (Stored){{select_stored, tensor->dtype, tensor->shape}, tensor->storage->data, {0}, tensor->offset};
-    memcpy(stored->stride, tensor->stride, sizeof stored->stride);
+    Stored *stored = stored_new(arena, tensor->storage->data, tensor->dtype, &tensor->shape);
+    stored->offset = tensor->offset;
+    memcpy(stored->stride, tensor->stride, (size_t)tensor->shape.axes * sizeof *stored->stride);
     return &stored->logical;
 }
 
@@ -107,8 +114,7 @@ const Logical *logical_flat(Arena *arena, const Recipe *bytes, const DType *dtyp
     if ((uint64_t)shape_elements(shape) * dtype->size != recipe_size(bytes))
         refuse("%" PRIu64 " bytes cannot be a %s tensor of shape %s", recipe_size(bytes), dtype->name,
                shape_text(arena, shape));
-    Stored *stored = NEW(arena, Stored);
-    *stored = (Stored){.logical = {select_stored, dtype, *shape}, .bytes = bytes};
+    Stored *stored = stored_new(arena, bytes, dtype, shape);
     for (int64_t axis = shape->axes, stride = 1; axis-- > 0; stride *= shape->size[axis])
         stored->stride[axis] = stride;
     return &stored->logical;

@@ -152,6 +152,7 @@ bool engine_list(Engine *engine, const View *view, const char *path,
 
 typedef struct {
     const char *path;
+    Entry *(*get)(Request *request, const Target *target);
     Origin *origin; /* may be NULL */
     Entry *entry;
 } Lookup;
@@ -162,13 +163,13 @@ static void look_up(Request *request, void *context)
     Target target = tree_resolve(request, lookup->path);
     if (lookup->origin)
         tree_origin(request, &target, lookup->origin);
-    lookup->entry = tree_entry(request, &target);
+    lookup->entry = lookup->get(request, &target);
     entry_retain(lookup->entry);
 }
 
 Entry *engine_trace(Engine *engine, const View *view, const char *path, Origin *origin, Error *error)
 {
-    Lookup lookup = {path, origin, NULL};
+    Lookup lookup = {path, tree_entry, origin, NULL};
     request_run(engine, view, look_up, &lookup, error);
     return lookup.entry;
 }
@@ -176,6 +177,13 @@ Entry *engine_trace(Engine *engine, const View *view, const char *path, Origin *
 Entry *engine_lookup(Engine *engine, const View *view, const char *path, Error *error)
 {
     return engine_trace(engine, view, path, NULL, error);
+}
+
+Entry *engine_stat(Engine *engine, const View *view, const char *path, Origin *origin, Error *error)
+{
+    Lookup lookup = {path, tree_stat, origin, NULL};
+    request_run(engine, view, look_up, &lookup, error);
+    return lookup.entry;
 }
 
 typedef struct {

@@ -47,10 +47,14 @@ bool entry_is_current(Entry *entry)
     return false;
 }
 
-static void set_size(Entry *entry, const Recipe *recipe)
+static void set_content(Entry *entry, const Recipe *recipe)
 {
     entry->content = (Readable){recipe, entry, retain_owner, release_owner};
-    entry->stat.st_size = (off_t)recipe_size(recipe);
+}
+
+static void set_size(Entry *entry, uint64_t size)
+{
+    entry->stat.st_size = (off_t)size;
     entry->stat.st_blocks = (entry->stat.st_size + 511) / 512;
 }
 
@@ -75,7 +79,8 @@ static Resolved resolve(Arena *arena, const Folder *folder, const char *path)
     return resolved;
 }
 
-static void *make_virtual(Arena *arena, void *context)
+/* The entry of a measured file, without its content. */
+static void *make_measured(Arena *arena, void *context)
 {
     const Target *target = context;
     const VirtualFile *file = target->virtual->file;
@@ -92,11 +97,22 @@ static void *make_virtual(Arena *arena, void *context)
     }
     if (!entry->sources.count)
         entry->sources = target->presentation->source_names;
-    set_size(entry, file->build(arena, file));
+    set_size(entry, target->virtual->size);
     entry->generation = generation_under(&entry->stat, target->presentation->generation);
-    uint64_t fingerprint = recipe_fingerprint(entry->content.recipe);
-    stamp(&entry->stat.st_mtim, fingerprint);
-    stamp(&entry->stat.st_ctim, fingerprint);
+    stamp(&entry->stat.st_mtim, target->virtual->fingerprint);
+    stamp(&entry->stat.st_ctim, target->virtual->fingerprint);
+    return held;
+}
+
+static void *make_virtual(Arena *arena, void *context)
+{
+    Virtual *virtual = (Virtual *)((const Target *)context)->virtual;
+    const Recipe *recipe = virtual->file->build(arena, virtual->file);
+    virtual->size = recipe_size(recipe);
+    virtual->fingerprint = recipe_fingerprint(recipe);
+    virtual->is_measured = true;
+    Held *held = make_measured(arena, context);
+    set_content(&held->entry, recipe);
     return held;
 }
 
@@ -119,7 +135,8 @@ static void *make_passed(Arena *arena, void *context)
         stamp(&entry->stat.st_mtim, source_fingerprint(held->source));
     entry->is_tracker = is_tracker_name(target->name->name);
     PUSH(arena, entry->sources, name);
-    set_size(entry, recipe_cached(arena, recipe_source(arena, held->source)));
+    set_content(entry, recipe_cached(arena, recipe_source(arena, held->source)));
+    set_size(entry, recipe_size(entry->content.recipe));
     return held;
 }
 
@@ -211,4 +228,12 @@ Entry *tree_entry(Request *request, const Target *target)
                        ? get(request, target->presentation->item, virtual->path, make_virtual, target)
                        : get(request, NULL, NULL, make_folder, target);
     return virtual ? narrow_by_skipped_folders(request, target, entry) : entry;
+}
+
+Entry *tree_stat(Request *request, const Target *target)
+{
+    if (!target->virtual || !target->virtual->is_measured)
+        return tree_entry(request, target);
+    Entry *entry = get(request, target->presentation->item, NULL, make_measured, target);
+    return narrow_by_skipped_folders(request, target, entry);
 }

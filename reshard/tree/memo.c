@@ -11,8 +11,10 @@
 enum {
     BUCKETS = 4096,
     UNUSED_BYTES = 32 << 20, /* or twice the largest item, which is the dearest to make again */
+    CHILD_BYTES =
+        32 << 20, /* these are made again without reading a file, so a large scan buys them no room */
     IDLE_ITEMS = 2048,
-    IDLE_FLOOR = 4,   /* these are kept whatever their size */
+    IDLE_FLOOR = 4,   /* so many are kept beyond UNUSED_BYTES */
     IDLE_SECONDS = 60 /* an idle scan may be all that keeps deleted shards on the disk */
 };
 
@@ -40,6 +42,7 @@ struct Memo {
     struct Queue idle; /* oldest first */
     size_t idle_count;
     size_t unused_bytes; /* of idle items, and of the parents that only they hold */
+    size_t child_bytes;  /* of idle items that have a parent */
     size_t largest;
     bool closing;
 };
@@ -69,6 +72,7 @@ static void leave_idle(Memo *memo, Item *item)
 {
     TAILQ_REMOVE(&memo->idle, item, in_queue);
     memo->idle_count--;
+    memo->child_bytes -= item->parent ? item->bytes : 0;
 }
 
 static void add_user(Memo *memo, Item *item)
@@ -99,6 +103,7 @@ static void let_go(Memo *memo, Item *item, struct Queue *doomed)
             else
                 TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
             memo->idle_count++;
+            memo->child_bytes += item->parent ? item->bytes : 0;
             return;
         }
         unlist(item);
@@ -115,15 +120,25 @@ static void evict(Memo *memo, Item *item, struct Queue *doomed)
     let_go(memo, item, doomed);
 }
 
+/* NULL if all idle items may stay. */
+static Item *next_to_go(const Memo *memo)
+{
+    Item *item = TAILQ_FIRST(&memo->idle);
+    bool heavy = memo->unused_bytes > MAX(UNUSED_BYTES, 2 * memo->largest);
+    bool over = memo->idle_count > (heavy ? IDLE_FLOOR : IDLE_ITEMS);
+    if (!item || over || memo->closing || has_expired(item))
+        return item;
+    /* The newest stays, since a file is opened right after it is looked up. */
+    for (; memo->child_bytes > CHILD_BYTES && TAILQ_NEXT(item, in_queue); item = TAILQ_NEXT(item, in_queue))
+        if (item->parent)
+            return item;
+    return NULL;
+}
+
 static void trim(Memo *memo, struct Queue *doomed)
 {
-    for (Item *oldest; (oldest = TAILQ_FIRST(&memo->idle));) {
-        bool heavy = memo->unused_bytes > MAX(UNUSED_BYTES, 2 * memo->largest);
-        bool over = memo->idle_count > (heavy ? IDLE_FLOOR : IDLE_ITEMS);
-        if (!over && !memo->closing && !has_expired(oldest))
-            return;
-        evict(memo, oldest, doomed);
-    }
+    for (Item *item; (item = next_to_go(memo));)
+        evict(memo, item, doomed);
 }
 
 /* ---- Taking the lock ---- */

@@ -24,7 +24,7 @@ static void add_virtual(Arena *arena, Presentation *presentation, const char *pa
     if (!path_is_above(path) && strchr(path, '/'))
         add_virtual(arena, presentation, path_parent(arena, path), NULL);
     Virtual *virtual = NEW(arena, Virtual);
-    *virtual = (Virtual){path, file, presentation->shard_count};
+    *virtual = (Virtual){.path = path, .file = file, .shard = presentation->shard_count};
     presentation->shard_count += file && file->rank;
     map_set(arena, &presentation->by_path, path, virtual);
     PUSH(arena, presentation->virtuals, virtual);

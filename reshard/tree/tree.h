@@ -69,6 +69,11 @@ typedef struct {
     const char *path;
     const VirtualFile *file; /* NULL for a folder that holds virtual files */
     size_t shard;            /* how many shards come before it */
+
+    /* Noted when the file is first laid out, so that `stat` never needs that again. */
+    _Atomic uint64_t size;
+    _Atomic uint64_t fingerprint;
+    atomic_bool is_measured;
 } Virtual;
 
 typedef struct {
@@ -119,6 +124,8 @@ void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context);
 
 Entry *tree_entry(Request *request, const Target *target);
+/* The same, but perhaps without its content. */
+Entry *tree_stat(Request *request, const Target *target);
 
 /* See engine_trace(), engine_fingerprint() and engine_check_saved(). */
 void tree_origin(const Request *request, const Target *target, Origin *origin);

@@ -102,6 +102,28 @@ static void the_budget_counts_scans_that_only_idle_files_hold(void **state)
     assert_in_range(bench->scans, 30, 32);
 }
 
+static void *make_large(Arena *arena, void *count)
+{
+    arena_alloc(arena, 100 << 20, 1);
+    return make_counted(arena, count);
+}
+
+static void a_large_scan_buys_its_files_no_room(void **state)
+{
+    Bench *bench = *state;
+    for (int file = 0; file <= 100; file++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", file);
+        Arena *holder = arena_new();
+        Item *scan = memo_get(bench->memo, holder, NULL, "scan", make_large, &bench->scans);
+        memo_get(bench->memo, holder, scan, name, file < 100 ? make_mebibyte : make_large, &bench->files);
+        arena_free(holder);
+        if (file == 99)
+            assert_in_range(bench->files, 30, 32);
+    }
+    assert_alive_after(bench, 0, 1, 1); /* the newest, however large */
+}
+
 static int set_up(void **state)
 {
     static Bench bench;
@@ -121,6 +143,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_scan_goes_in_the_same_minute_as_its_file, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_large_scan_buys_its_files_no_room, set_up, tear_down),
         cmocka_unit_test_setup_teardown(each_use_starts_the_minute_again, set_up, tear_down),
         cmocka_unit_test_setup_teardown(the_minute_of_an_open_file_starts_when_it_is_closed, set_up,
                                         tear_down),

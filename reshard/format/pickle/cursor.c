@@ -19,10 +19,10 @@ static void fetch(Cursor *input, uint64_t needed)
 {
     uint64_t left = input->size - input->offset;
     uint64_t size = needed + input->offset / 4 + 1024;
-    input->at_hand = size < left ? size : left;
-    char *bytes = arena_alloc(input->arena, input->at_hand, 1);
-    recipe_fetch(input->file, input->offset, input->at_hand, bytes);
-    input->next = bytes;
+    arena_release(input->arena, input->window, input->window_size);
+    input->window_size = input->at_hand = size < left ? size : left;
+    input->next = input->window = arena_alloc(input->arena, input->window_size, 1);
+    recipe_fetch(input->file, input->offset, input->window_size, input->window);
 }
 
 const char *cursor_take(Cursor *input, uint64_t size)

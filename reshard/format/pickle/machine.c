@@ -20,7 +20,7 @@ static void count_object(Machine *machine)
 void machine_push(Machine *machine, Object *object)
 {
     count_object(machine);
-    PUSH(machine->arena, machine->stack, object);
+    PUSH(machine->scratch, machine->stack, object);
 }
 
 size_t machine_depth(const Machine *machine)
@@ -55,7 +55,7 @@ Object *machine_pop(Machine *machine)
 void machine_mark(Machine *machine)
 {
     count_object(machine);
-    PUSH(machine->arena, machine->marks, machine->stack.count);
+    PUSH(machine->scratch, machine->marks, machine->stack.count);
 }
 
 Operands machine_pop_marked(Machine *machine)
@@ -72,8 +72,11 @@ void machine_memoize(Machine *machine, uint64_t index)
     /* Picklers number their memo from 0 or 1 up, an entry to an object. */
     if (index > machine->pushed + UINT8_MAX)
         machine_refuse(machine, "a memo index is out of range");
+    Objects before = machine->memo;
     while (machine->memo.count <= index)
-        PUSH(machine->arena, machine->memo, NULL);
+        PUSH(machine->scratch, machine->memo, NULL);
+    if (before.items != machine->memo.items)
+        arena_release(machine->scratch, (void *)before.items, before.capacity * sizeof(Object *));
     machine->memoized += !machine->memo.items[index];
     machine->memo.items[index] = machine_top(machine);
 }

@@ -1,12 +1,13 @@
 /* The state of an unpickler: a stack with marks, and a memo. Every operation refuses what a damaged or
- * hostile pickle could ask of it. pickle_read.c says what each opcode does with them.
+ * hostile pickle could ask of it. read.c says what each opcode does with them.
  */
 #pragma once
 
 #include "reshard/format/pickle/pickle.h"
 
 typedef struct {
-    Arena *arena;
+    Arena *arena;   /* for objects */
+    Arena *scratch; /* for all else in here */
     Cursor *input;
     Objects stack;
     VECTOR(size_t) marks;
@@ -20,6 +21,7 @@ typedef struct {
     /* For a glance, in which equal immutable values are one object. */
     bool shares;
     Map integers; /* by value */
+    Map strings;  /* by value */
     Map tuples;   /* by the addresses of their items */
     Map sizes;    /* torch.Size, by the address of the call's arguments */
 } Machine;

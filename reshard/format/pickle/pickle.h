@@ -12,7 +12,7 @@ typedef Object *(*Resolver)(void *context, const Object *id);
 Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context);
 
 /* The same for a caller that soon frees `arena`: it saves a copy, by leaving the parser's garbage there. The
- * graph may nest to any depth, and equal numbers, tuples and shapes in it may be one object. */
+ * graph may nest to any depth, and equal numbers, strings, tuples and shapes in it may be one object. */
 const Object *pickle_glance(Arena *arena, Cursor *input);
 
 typedef struct {

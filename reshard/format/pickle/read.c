@@ -15,14 +15,18 @@ static Object *make_int(Machine *machine, int64_t value)
 {
     if (!machine->shares)
         return object_int(machine->arena, value);
-    void **shared = map_place(machine->arena, &machine->integers, &value, sizeof value);
+    void **shared = map_place(machine->scratch, &machine->integers, &value, sizeof value);
     return *shared ? *shared : (*shared = object_int(machine->arena, value));
 }
 
 static Object *read_bytes(Machine *machine, ObjectKind kind, size_t width)
 {
     uint64_t size = cursor_number(machine->input, width);
-    return object_bytes(machine->arena, kind, cursor_take(machine->input, size), size);
+    const char *bytes = cursor_take(machine->input, size);
+    if (!machine->shares || kind != OBJECT_STRING)
+        return object_bytes(machine->arena, kind, bytes, size);
+    void **shared = map_place(machine->scratch, &machine->strings, bytes, size);
+    return *shared ? *shared : (*shared = object_bytes(machine->arena, kind, bytes, size));
 }
 
 static Object *read_long(Machine *machine, size_t width)
@@ -114,7 +118,7 @@ static Object *first_equal_key(Machine *machine, Object *key)
     machine_reuse(machine, size);
     if (object_is_found_by_value(key))
         return key;
-    void **first = map_place(machine->arena, &machine->keys[key->kind], content, size);
+    void **first = map_place(machine->scratch, &machine->keys[key->kind], content, size);
     return *first ? *first : (*first = key);
 }
 
@@ -127,13 +131,17 @@ static Object *fill(Machine *machine, Object *container, ObjectKind kind, Operan
 {
     if (container->kind != kind && (container->kind != OBJECT_INSTANCE || kind == OBJECT_SET))
         machine_refuse(machine, "items are added to something that holds none");
+    if (!operands.count)
+        return container;
     if (kind != OBJECT_DICT) {
+        RESERVE(machine->arena, container->items, operands.count);
         for (size_t i = 0; i < operands.count; i++)
             object_append(machine->arena, container, operands.items[i]);
         return container;
     }
     if (operands.count % 2)
         machine_refuse(machine, "a key has no value");
+    RESERVE(machine->arena, container->members, operands.count / 2);
     for (size_t i = 0; i < operands.count; i += 2)
         put_member(machine, container, operands.items[i], operands.items[i + 1]);
     return container;
@@ -149,7 +157,7 @@ static Object *make_tuple(Machine *machine, Operands operands)
     if (!machine->shares)
         return collect(machine, OBJECT_TUPLE, operands);
     const void *key = operands.count ? (const void *)operands.items : "";
-    void **shared = map_place(machine->arena, &machine->tuples, key, operands.count * sizeof(Object *));
+    void **shared = map_place(machine->scratch, &machine->tuples, key, operands.count * sizeof(Object *));
     return *shared ? *shared : (*shared = collect(machine, OBJECT_TUPLE, operands));
 }
 
@@ -198,7 +206,7 @@ static Object *reduce(Machine *machine)
     Object *callable = machine_pop(machine);
     if (!machine->shares || !object_is_global(callable, "torch", "Size"))
         return result_of(machine, callable, arguments);
-    void **shared = map_place(machine->arena, &machine->sizes, (void *)&arguments, sizeof(Object *));
+    void **shared = map_place(machine->scratch, &machine->sizes, (void *)&arguments, sizeof(Object *));
     return *shared ? *shared : (*shared = result_of(machine, callable, arguments));
 }
 
@@ -362,7 +370,7 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
 {
     int protocol = read_protocol(input);
     Arena *scratch = arena_child(arena);
-    Machine machine = {.arena = scratch, .input = input, .max_pushed = MAX_OBJECTS};
+    Machine machine = {.arena = scratch, .scratch = scratch, .input = input, .max_pushed = MAX_OBJECTS};
     /* Most of what was built only spelled out tensors, and need not last as long as they do. */
     Object *root = object_detach(arena, run(machine, resolve, context));
     if (!root)
@@ -374,8 +382,10 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
 const Object *pickle_glance(Arena *arena, Cursor *input)
 {
     read_protocol(input);
-    Machine machine = {.arena = arena, .input = input, .max_pushed = MAX_GLANCED_OBJECTS, .shares = true};
-    return run(machine, NULL, NULL);
+    Machine machine = {arena, arena_child(arena), input, .max_pushed = MAX_GLANCED_OBJECTS, .shares = true};
+    const Object *root = run(machine, NULL, NULL);
+    arena_clear(machine.scratch);
+    return root;
 }
 
 Document pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)

@@ -8,6 +8,8 @@
 
 typedef struct {
     Arena *arena;
+    Arena *scratch;
+    const char *head; /* the name of the last stage's copy of a tied embedding */
     Checkpoint *checkpoint;
     Model *locals;     /* under the files' own names, by chunk and then by expert rank */
     int local_experts; /* on one expert rank */
@@ -26,13 +28,15 @@ static void read_locals(Merger *merger)
     Arena *arena = merger->arena;
     Checkpoint *checkpoint = merger->checkpoint;
     const Grid *sizes = &checkpoint->model.sizes;
-    merger->locals = NEW_ARRAY(arena, Model, checkpoint->model.templates.sets.count * (size_t)sizes->vpp);
+    merger->locals =
+        NEW_ARRAY(merger->scratch, Model, checkpoint->model.templates.sets.count * (size_t)sizes->vpp);
     Model *local = merger->locals;
     for (int virtual_stage = 0; virtual_stage < sizes->vpp; virtual_stage++) {
         FOR_EACH(set, checkpoint->model.templates.sets) {
-            model_add_weights(arena, local, *set, megatron_weights_key(arena, virtual_stage, sizes->vpp), "");
+            *local = model_of_weights(arena, merger->scratch, *set,
+                                      megatron_weights_key(arena, virtual_stage, sizes->vpp));
             FOR_EACH(param, local->params)
-                PUSH(arena, checkpoint->model.params, *param);
+                PUSH(merger->scratch, checkpoint->model.params, *param);
             local++;
         }
     }
@@ -75,9 +79,9 @@ static void add_holder(Merger *merger, Param *param, const Param *local)
 {
     Holders *holders = map_get_at(&merger->holders, param);
     if (!holders)
-        map_set_at(merger->arena, &merger->holders, param, holders = NEW(merger->arena, Holders));
-    PUSH(merger->arena, *holders, local);
-    map_set_at(merger->arena, &merger->merged, local, param);
+        map_set_at(merger->scratch, &merger->holders, param, holders = NEW(merger->scratch, Holders));
+    PUSH(merger->scratch, *holders, local);
+    map_set_at(merger->scratch, &merger->merged, local, param);
 }
 
 /* The embedding, if this is the last stage's copy of it. */
@@ -99,7 +103,7 @@ static void merge_param(Merger *merger, const Param *local, int first_layer, int
     if (checkpoint->model.sizes.pp > 1 && object_is_mapping(local->stored[0]))
         return;
     Param named = param_renumber(arena, family, local, first_layer, expert_rank * merger->local_experts);
-    Param *param = tied_embedding(checkpoint, named.name, tied_head_name(arena, family));
+    Param *param = tied_embedding(checkpoint, named.name, merger->head);
     if (!param && checkpoint->model.sizes.pp > 1)
         param_check_staged(family, &named);
     param = param ? param : map_get(&checkpoint->model.by_name, named.name);
@@ -163,15 +167,14 @@ static void merge_chunk(Merger *merger, int chunk, int first_layer)
 /* ---- Listing ---- */
 
 /* Optimizers go by the order in which a job makes its parameters, but BERT saves its tied head last. */
-static void move_head_up(Checkpoint *checkpoint, Params *chunk)
+static void move_head_up(const Merger *merger, Params *chunk)
 {
-    const Family *family = checkpoint->model.family;
+    const Family *family = merger->checkpoint->model.family;
     Param *last = chunk->count ? chunk->items[chunk->count - 1] : NULL;
     if (!last || !family->tied_to || strcmp(last->name, family->tied_to) != 0)
         return;
-    const char *head = tied_head_name(checkpoint->folder->arena, family);
     size_t place = chunk->count - 1;
-    for (; place && param_follows_head(chunk->items[place - 1], head, last); place--)
+    for (; place && param_follows_head(chunk->items[place - 1], merger->head, last); place--)
         chunk->items[place] = chunk->items[place - 1];
     chunk->items[place] = last;
 }
@@ -194,15 +197,17 @@ static void list_chunks(const Merger *merger, Megatron *state)
                  checkpoint->model.templates.sets.items[i % checkpoint->model.templates.sets.count]->params,
                  param);
         }
-        move_head_up(checkpoint, &state->chunks[i]);
+        move_head_up(merger, &state->chunks[i]);
     }
 }
 
 void megatron_merge(Checkpoint *checkpoint)
 {
-    Merger merger = {.arena = checkpoint->folder->arena, .checkpoint = checkpoint};
+    Arena *arena = checkpoint->folder->arena;
+    Merger merger = {.arena = arena, .scratch = arena_child(arena), .checkpoint = checkpoint};
     Stages *stages = &((Megatron *)checkpoint->model.templates.own)->stages;
     read_locals(&merger);
+    merger.head = tied_head_name(merger.scratch, checkpoint->model.family);
     count_layers_and_experts(&merger, stages);
     for (int chunk = 0; chunk < stages_chunks(stages); chunk++)
         merge_chunk(&merger, chunk, stages->bounds[chunk]);
@@ -213,4 +218,5 @@ void megatron_merge(Checkpoint *checkpoint)
     }
     list_chunks(&merger, checkpoint->model.templates.own);
     checkpoint_identify(checkpoint);
+    arena_clear(merger.scratch);
 }
