@@ -1,5 +1,7 @@
 #include "reshard/optimizer/saved.h"
 
+#include "reshard/tensor/low_rank.h"
+
 static const Wrapper wrappers[] = {
     {"base_optimizer_state", "single_partition_of_fp32_groups", PACK_PARTITION},
     {"optimizer_state_dict", "fp32_flat_groups", PACK_PIECES},
@@ -113,6 +115,29 @@ Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero)
 bool saved_same_form(const Saved *a, const Saved *b)
 {
     return a->wrapper == b->wrapper && object_is_sequence(a->inner) == object_is_sequence(b->inner);
+}
+
+bool saved_count(Arena *arena, const Object *object, int64_t *count)
+{
+    const Tensor *tensor = object_as_tensor(object);
+    if (!tensor || shape_elements(&tensor->shape) != 1)
+        return object_integer(object, count);
+    const Logical *stored = logical_stored(arena, tensor);
+    if (dtype_is_computable(stored->dtype))
+        stored = logical_as_type(arena, stored, FLOAT32);
+    const DType *dtype = stored->dtype;
+    union {
+        float single;
+        double real;
+        int32_t narrow;
+        int64_t wide;
+    } value;
+    if (dtype != FLOAT32 && dtype != FLOAT64 && dtype != INT32 && dtype != INT64)
+        return false;
+    memcpy(&value, recipe_load(arena, logical_bytes(arena, stored)), dtype->size);
+    return object_integer(dtype->floating ? object_float(arena, dtype == FLOAT32 ? value.single : value.real)
+                                          : object_int(arena, dtype == INT32 ? value.narrow : value.wide),
+                          count);
 }
 
 Object *index_value(const Index *index, const Object *key)

@@ -44,6 +44,10 @@ const Object *saved_groups_masters(const Saved *saved, size_t group);
 /* The index's value under `key`, or its master weights for NULL. */
 Object *index_value(const Index *index, const Object *key);
 
+/* Whether it is a whole number, or a tensor of one; if so, stores it. Reads the tensor, and refuses if its
+ * record is damaged. */
+bool saved_count(Arena *arena, const Object *object, int64_t *count);
+
 /* The path of a tensor with several elements that is neither state nor master weights, or NULL. With no
  * `saved`, of any in `object`. */
 const char *stray_tensor(Arena *arena, const Object *object, const Saved *saved);

@@ -118,14 +118,6 @@ static long double value_at(const void *elements, size_t index, const DType *dty
     return dtype->name[0] == 'u' ? (long double)bits : (long double)((int64_t)(bits << unused) >> unused);
 }
 
-bool measure_count(Arena *arena, const Tensor *tensor, int64_t *count)
-{
-    if (shape_elements(&tensor->shape) != 1 || !has_values(tensor->dtype))
-        return false;
-    const char *bytes = recipe_load(arena, logical_bytes(arena, logical_stored(arena, tensor)));
-    return object_integer(object_float(arena, (double)value_at(bytes, 0, tensor->dtype)), count);
-}
-
 /* ---- A pass ---- */
 
 typedef struct {

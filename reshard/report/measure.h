@@ -19,9 +19,6 @@ bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, co
 /* The same for tensors of one type, but it reports nothing. */
 bool measure_equal(Verifier *verifier, Arena *scratch, const Logical *a, const Logical *b);
 
-/* Whether the tensor is one whole number; if so, stores it. Reports nothing, but refuses a damaged record. */
-bool measure_count(Arena *arena, const Tensor *tensor, int64_t *count);
-
 /* Tells how far `rounded` lies from `exact`: as a share of the latter's root mean square, and at most. Both
  * have a type that the kernels compute in. */
 void measure_error(Verifier *verifier, Arena *scratch, const char *name, const Logical *exact,

@@ -6,8 +6,8 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/layout.h"
 #include "reshard/layout/zero3/zero3.h"
+#include "reshard/optimizer/saved.h"
 #include "reshard/report/chunks.h"
-#include "reshard/report/measure.h"
 #include "reshard/report/survey.h"
 
 enum { NO_STEP = -1, SAMPLE_ELEMENTS = 4096 };
@@ -20,28 +20,27 @@ typedef struct {
     Source *source;
     int64_t step;
     bool is_bare; /* the file is the optimizer's state dict itself */
-} Saved;
+} FileStep;
 
-typedef VECTOR(Saved) SavedFiles;
+typedef VECTOR(FileStep) FileSteps;
 
-static void note_step(Saved *saved, const Object *count)
+static void note_step(FileStep *saved, const Object *count)
 {
-    const Tensor *tensor = object_as_tensor(count);
     int64_t step;
-    if (tensor ? measure_count(saved->arena, tensor, &step) : object_integer(count, &step))
+    if (saved_count(saved->arena, count, &step))
         saved->step = MAX(saved->step, step);
 }
 
 static bool find_steps(void *saved, Object *object, const char *path)
 {
-    if (*path && !pattern_match(((Saved *)saved)->is_bare ? "state*" : "optimizer*", path, NULL))
+    if (*path && !pattern_match(((FileStep *)saved)->is_bare ? "state*" : "optimizer*", path, NULL))
         return false;
     if (*path && object_is_mapping(object))
         note_step(saved, object_get(object, "step"));
     return !object_as_tensor(object);
 }
 
-static void read_chunk_steps(Saved *saved)
+static void read_chunk_steps(FileStep *saved)
 {
     Chunks chunks = chunks_list(saved->arena, saved->source);
     FOR_EACH(chunk, chunks.all) {
@@ -55,7 +54,7 @@ static void read_chunk_steps(Saved *saved)
 
 static void read_steps(void *argument)
 {
-    Saved *saved = argument;
+    FileStep *saved = argument;
     if (chunks_is_metadata(source_name(saved->source)))
         read_chunk_steps(saved);
     else if (pattern_match("*.(pt|pth)", source_name(saved->source), NULL))
@@ -63,13 +62,14 @@ static void read_steps(void *argument)
 }
 
 /* Leaves out a file that cannot be read: checking its CRCs reports that. */
-static SavedFiles list_steps(Arena *arena, const Folder *folder)
+static FileSteps list_steps(Arena *arena, const Folder *folder)
 {
-    SavedFiles files = {0};
+    FileSteps files = {0};
     Arena *scratch = arena_child(arena);
     FOR_EACH(source, folder->sources) {
-        Saved saved = {scratch, *source, NO_STEP,
-                       pattern_match("*optim_world_size_{ranks}_rank_{rank}.pt", source_name(*source), NULL)};
+        FileStep saved = {
+            scratch, *source, NO_STEP,
+            pattern_match("*optim_world_size_{ranks}_rank_{rank}.pt", source_name(*source), NULL)};
         if (!survey_attempt(scratch, read_steps, &saved) && saved.step != NO_STEP)
             PUSH(arena, files, saved);
         arena_clear(scratch);
@@ -79,7 +79,7 @@ static SavedFiles list_steps(Arena *arena, const Folder *folder)
 
 int64_t saves_step(Arena *arena, const Checkpoint *checkpoint)
 {
-    SavedFiles files = list_steps(arena, checkpoint->folder);
+    FileSteps files = list_steps(arena, checkpoint->folder);
     int64_t step = NO_STEP;
     FOR_EACH(file, files)
         step = MAX(step, file->step);
@@ -87,9 +87,9 @@ int64_t saves_step(Arena *arena, const Checkpoint *checkpoint)
 }
 
 /* One of the files with the count that most have, if most have one. */
-static const Saved *majority_of(const SavedFiles *files)
+static const FileStep *majority_of(const FileSteps *files)
 {
-    const Saved *leader = NULL;
+    const FileStep *leader = NULL;
     size_t lead = 0;
     FOR_EACH(file, *files) {
         leader = lead ? leader : file;
@@ -100,8 +100,8 @@ static const Saved *majority_of(const SavedFiles *files)
 
 static bool steps_agree(Verifier *verifier, Arena *arena, const Folder *folder)
 {
-    SavedFiles files = list_steps(arena, folder);
-    const Saved *most = majority_of(&files);
+    FileSteps files = list_steps(arena, folder);
+    const FileStep *most = majority_of(&files);
     bool agree = true;
     FOR_EACH(file, files) {
         if (file->step == most->step)
