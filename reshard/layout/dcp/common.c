@@ -16,10 +16,7 @@ static const Object *saved_part(const Model *model, OptimizerPart part)
 {
     const Object *fullest = NULL;
     FOR_EACH(set, model->templates.sets) {
-        const Object *saved = object_get((*set)->shards[0].document.root, "optimizer");
-        const Object *own = object_is_sequence(saved) ? object_at(saved, part)
-                            : part == PART_DENSE      ? saved
-                                                      : NULL;
+        const Object *own = megatron_part(*set, part);
         if (megatron_groups(own) &&
             (!fullest || megatron_groups(own)->items.count > megatron_groups(fullest)->items.count))
             fullest = own;

@@ -146,9 +146,8 @@ static bool has_beside(Checkpoint *checkpoint, const char *name)
 void megatron_optimizer_read(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Object *saved = optimizer_of(checkpoint->model.templates.sets.items[0], 0);
-    const Object *group =
-        object_at(megatron_groups(object_is_sequence(saved) ? object_at(saved, 0) : saved), 0);
+    const Object *dense = megatron_part(checkpoint->model.templates.sets.items[0], PART_DENSE);
+    const Object *group = object_at(megatron_groups(dense), 0);
     bool is_distributed =
         (group && !object_get(group, "params")) || has_beside(checkpoint, "distrib_optim.pt");
     bool is_layer_wise = has_beside(checkpoint, "layer_wise_optimizer_0.pt");

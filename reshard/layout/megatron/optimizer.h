@@ -42,6 +42,9 @@ typedef struct {
     bool lacks_vectors; /* then the experts' optimizer leaves that group out */
 } Arrangement;
 
+/* One optimizer of the set's first shard, or NULL. */
+const Object *megatron_part(const ShardSet *set, OptimizerPart part);
+
 /* torch's dict, which a job in half precision wraps. */
 Object *megatron_inner(const Object *optimizer);
 
