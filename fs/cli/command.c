@@ -52,7 +52,7 @@ static bool view_includes(const View *view, const View *part)
     view_name(view, words + 1);
     words[strlen(words)] = '-';
     View rest = *part;
-    rest.drop_optimizer = false;
+    rest.drop_optimizer &= *rest.as != '\0'; /* so that only optimizer=keep is spelled */
     view_name(&rest, wanted);
     for (char *left = wanted; left;) {
         char word[VIEW_NAME_SIZE + 2];
