@@ -8,6 +8,7 @@
 #include "reshard/layout/gguf/gguf.h"
 #include "reshard/layout/hf/hf.h"
 #include "reshard/layout/megatron/megatron.h"
+#include "reshard/layout/megatron/run.h"
 #include "reshard/layout/peft/peft.h"
 #include "reshard/layout/pipeline/pipeline.h"
 #include "reshard/layout/ranks/ranks.h"
@@ -96,9 +97,12 @@ void layouts_read(Folder *folder)
         take_master_weights(folder);
     if (folder->needs.merged_lora)
         peft_merge(folder);
-    FOR_EACH(checkpoint, folder->checkpoints)
+    FOR_EACH(checkpoint, folder->checkpoints) {
         if (folder->needs.tokenizer)
             gguf_open_tokenizer(*checkpoint);
+        if (folder->needs.tensors_only && folder->with_optimizer)
+            run_open(*checkpoint);
+    }
     descriptor_check(folder);
     FOR_EACH(name, folder->names)
         name->claimed |=

@@ -122,12 +122,11 @@ void options_finish(Options *options)
         view->dtype = FLOAT32;
     const char *dropping = view->quant            ? "quant="
                            : view->merged_lora    ? "lora=merge"
-                           : *view->as            ? "as="
                            : view->master_weights ? "weights=master"
                                                   : NULL;
     if (dropping && key_given(options, KEY_OPTIMIZER) && !view->drop_optimizer)
         refuse_option("%s drops the optimizer; leave out optimizer=keep", dropping);
-    view->drop_optimizer |= dropping != NULL;
+    view->drop_optimizer |= dropping || (*view->as && !key_given(options, KEY_OPTIMIZER));
 
     const SourceOptions *source = &options->source;
     if (source->kv_heads && source->heads % source->kv_heads)

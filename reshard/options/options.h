@@ -19,7 +19,7 @@ typedef struct {
     const Codec *quant;
     int bits, groups;    /* always set under a grouped codec */
     bool extra_grouping; /* likewise */
-    bool drop_optimizer; /* also set by quant=, as= and weights=master */
+    bool drop_optimizer; /* also set by quant= and weights=master, and by as= unless it is kept */
     bool master_weights; /* then `dtype` is always set */
     bool merged_lora;    /* then `as` is always set */
     char as[NAME_SIZE];

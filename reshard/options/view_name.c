@@ -117,6 +117,8 @@ void view_name(const View *view, char name[VIEW_NAME_SIZE])
         append_quantizing(name, view);
     if (view->drop_optimizer && !view->quant && !*view->as && !view->master_weights)
         append(name, "-optimizer=drop");
+    if (!view->drop_optimizer && *view->as)
+        append(name, "-optimizer=keep");
     if (view->master_weights)
         append(name, "-weights=master");
     if (view->merged_lora)

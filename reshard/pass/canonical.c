@@ -1,9 +1,19 @@
 #include "reshard/pass/canonical.h"
 
 #include <inttypes.h>
+#include <sys/param.h>
 
 #include "reshard/model/join.h"
 #include "reshard/pass/rename.h"
+#include "reshard/tensor/low_rank.h"
+
+int64_t vocabulary_rows(const Model *model)
+{
+    FOR_EACH(param, model->params)
+        if ((*param)->value.whole && (*param)->cut->is_vocab)
+            return (*param)->value.whole->shape.size[(*param)->cut->vocab_axis];
+    return 0;
+}
 
 /* Zeros of the shape that the settings call for. */
 static const Logical *expected_tensor(Conversion *conversion, const CanonicalRule *rule)
@@ -14,6 +24,8 @@ static const Logical *expected_tensor(Conversion *conversion, const CanonicalRul
         refuse(
             "%s: its sizes give %s no possible shape; check its configuration, config=, heads= and kv_heads=",
             conversion->source->label, rule->name);
+    if (rule->cut.is_vocab)
+        shape.size[0] = MAX(shape.size[0], conversion->padded_rows);
     return logical_zeros(facts->arena, FLOAT32, &shape);
 }
 
@@ -114,6 +126,7 @@ static Conversion begin(Arena *arena, const Model *source, const char *as, Doubt
     Model *canonical = NEW(arena, Model);
     *canonical = model_new(arena, source->label, source->options);
     canonical->family = source->family;
+    canonical->state_is_inferred = source->state_is_inferred;
     canonical->evidence.supplied = source->evidence.supplied;
     canonical->settings = object_container(arena, OBJECT_DICT);
     Conversion conversion = {
@@ -123,13 +136,28 @@ static Conversion begin(Arena *arena, const Model *source, const char *as, Doubt
     return conversion;
 }
 
-const Model *pass_canonical(Arena *arena, Arena *scratch, const Model *source, const char *as, Doubts *doubts)
+/* An optimizer that keeps none updates the weights themselves. */
+static void add_masters(Arena *arena, const Model *canonical)
 {
-    Conversion conversion = begin(arena, source, as, doubts);
+    FOR_EACH(param, canonical->params) {
+        const Logical *weights = (*param)->value.whole;
+        if (!(*param)->state.count || param_state(*param, NULL))
+            continue;
+        weights = dtype_is_computable(weights->dtype) ? logical_as_type(arena, weights, FLOAT32) : weights;
+        param_add_state(arena, *param, (State){.value = on_one_rank(arena, weights)});
+    }
+}
+
+const Model *pass_canonical(Arena *arena, Arena *scratch, const Model *source, const View *view,
+                            Doubts *doubts)
+{
+    Conversion conversion = begin(arena, source, view->as, doubts);
     conversion.of_params = scratch;
+    conversion.padded_rows = view->drop_optimizer ? 0 : vocabulary_rows(source);
     allow_list_check(&conversion);
     settings_read(&conversion);
-    return read_tensors(&conversion);
+    add_masters(arena, read_tensors(&conversion));
+    return conversion.canonical;
 }
 
 void check_complete(Arena *arena, const Model *source)

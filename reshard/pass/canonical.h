@@ -8,9 +8,13 @@ typedef struct {
     Model *canonical;
     Arena *of_params; /* holds its params, but not their tensors */
     const char *as;
-    Doubts *doubts; /* about settings that no list knows, and values that were assumed */
-    Facts facts;    /* the source's, over its whole tensors */
+    int64_t padded_rows; /* that a vocabulary keeps; 0 for its true size */
+    Doubts *doubts;      /* about settings that no list knows, and values that were assumed */
+    Facts facts;         /* the source's, over its whole tensors */
 } Conversion;
+
+/* With any padding; 0 if the model has no vocabulary. */
+int64_t vocabulary_rows(const Model *model);
 
 /* Sets `facts`. What config= says of the output overrides the source's, and a value that it contradicts is a
  * doubt. */

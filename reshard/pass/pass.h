@@ -11,20 +11,22 @@
 #include "reshard/rules/catalog.h"
 
 /* Refuses if a setting would be lost, an essential one is unknown, or the tensors are not exactly those that
- * the settings call for. `as` names the target in messages. Optimizer state follows its parameter.
- * The params are put in `scratch`, which may be cleared after pass_target(). */
-const Model *pass_canonical(Arena *arena, Arena *scratch, const Model *source, const char *as,
+ * the settings call for. The params are put in `scratch`, which may be cleared after pass_target().
+ *
+ * Optimizer state follows its parameter. If the view keeps it, every param with state has master weights, and
+ * the vocabulary keeps its padding: a job trains those rows, and they count in its loss. */
+const Model *pass_canonical(Arena *arena, Arena *scratch, const Model *source, const View *view,
                             Doubts *doubts);
-/* The tensors alone, for comparing them: no setting is checked or kept. */
+/* The tensors alone, for comparing them: no setting is checked or kept. `as` is for messages. */
 const Model *pass_canonical_tensors(Arena *arena, const Model *source, const char *as);
 
 /* Those of a model's settings that a conversion would lose or does not know, for people; NULL if it has none.
  */
 const char *pass_unknown_settings(Arena *arena, const Model *model);
 
-/* Refuses an as= that names no target. */
-void target_check_known(Arena *arena, const Catalog *catalog, const char *as);
-/* What a job of the view's target would have saved on one rank, with no optimizer. Its settings are read back
+/* The first family of that as=. Refuses one that names no target. */
+const Family *target_named(Arena *arena, const Catalog *catalog, const char *as);
+/* What a job of the view's target would have saved on one rank. Its settings are read back
  * by the target's own rules, and one that comes back changed is refused: the target cannot express it. */
 const Model *pass_target(Arena *arena, const Model *canonical, const Catalog *catalog, const View *view);
 

@@ -47,7 +47,7 @@ static bool find_held(Arena *scratch, const Model *model, const NameRule *rule, 
     return true;
 }
 
-static Sharded on_one_rank(Arena *arena, const Logical *tensor)
+Sharded on_one_rank(Arena *arena, const Logical *tensor)
 {
     return (Sharded){tensor, arena_copy(arena, &tensor, sizeof(Logical *))};
 }

@@ -1,6 +1,6 @@
 #include "reshard/model/join.h"
 #include "reshard/model/supplied.h"
-#include "reshard/pass/pass.h"
+#include "reshard/pass/canonical.h"
 #include "reshard/pass/rename.h"
 
 /* ---- Choosing the target ---- */
@@ -12,12 +12,12 @@ static void add_word(Arena *arena, Buffer *list, const char *word)
         buffer_printf(arena, list, "%s", spaced);
 }
 
-void target_check_known(Arena *arena, const Catalog *catalog, const char *as)
+const Family *target_named(Arena *arena, const Catalog *catalog, const char *as)
 {
     Buffer names = {0};
     FOR_EACH(family, catalog->targets) {
         if (!strcmp((*family)->target.as, as))
-            return;
+            return *family;
         add_word(arena, &names, (*family)->target.as);
     }
     refuse("as=%s is not known; there are:%s", as, names.items);
@@ -197,6 +197,9 @@ const Model *pass_target(Arena *arena, const Model *canonical, const Catalog *ca
     Model *target = NEW(arena, Model);
     *target = model_new(arena, canonical->label, options);
     target->family = family;
+    target->state_is_inferred = canonical->state_is_inferred;
+    if (!view->drop_optimizer)
+        object_set(arena, target->given, "padded_vocab", object_int(arena, vocabulary_rows(canonical)));
 
     Facts writing = facts_of_settings(arena, family, canonical);
     facts_give_count(&writing, "vocab_multiple", options->vocab_multiple);

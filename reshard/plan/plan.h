@@ -46,14 +46,15 @@ struct Plan {
     Grid sizes;
     Facts facts;      /* of the view; only while the plan is being made */
     const Cut **cuts; /* by the index of a param */
-    const Codec *
-        *codecs; /* likewise; NULL for one that is not quantized. The writer sets those of its own files */
+    /* Likewise; NULL for one that is not quantized. The writer sets those of its own files. */
+    const Codec **codecs;
     CodecOptions codec_options;
     Fields rewrites;  /* for every shard that has these paths */
     bool moves_state; /* optimizer state is served anew, and not as it was saved; the writer sets this */
 
     VECTOR(VirtualFile) files;
-    Strings notices; /* what a user of this view should be told */
+    const char *tag, *tracked; /* under as=, their folder and the tracker's text; NULL for the target's own */
+    Strings notices;           /* what a user of this view should be told */
     Doubts doubts;
     uint64_t taken; /* see taken.h */
 };

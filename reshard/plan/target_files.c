@@ -34,13 +34,14 @@ static void add_copies(Plan *plan, const Strings *paths)
 void plan_add_target_files(Plan *plan)
 {
     const TargetFiles *target = &plan->model->family->target;
-    if (target->tag)
+    const char *tag = plan->tag ? plan->tag : target->tag;
+    if (tag)
         FOR_EACH(file, plan->files)
-            file->path = path_join(plan->arena, target->tag, file->path);
+            file->path = path_join(plan->arena, tag, file->path);
     if (target->tracker)
         plan_add(plan, (VirtualFile){.path = target->tracker,
                                      .build = build_tracker,
-                                     .subject = target->tag,
+                                     .subject = plan->tracked ? plan->tracked : tag,
                                      .is_tracker = true});
     FOR_EACH(config, target->files) {
         const Neighbour *file = map_get(plan->model->evidence.neighbours, config->file);

@@ -5,6 +5,7 @@
 #include "reshard/layout/hf/hf.h"
 #include "reshard/layout/layout.h"
 #include "reshard/layout/megatron/megatron.h"
+#include "reshard/layout/megatron/run.h"
 #include "reshard/layout/peft/peft.h"
 #include "reshard/model/description.h"
 #include "reshard/pass/pass.h"
@@ -37,7 +38,7 @@ static void convert(void *argument)
     Arena *scratch = arena_child(plan->arena);
     plan_check_signs(plan, converting->from);
     const Model *canonical =
-        pass_canonical(plan->arena, scratch, converting->from, plan->view.as, &plan->doubts);
+        pass_canonical(plan->arena, scratch, converting->from, &plan->view, &plan->doubts);
     plan->model = pass_target(plan->arena, canonical, converting->catalog, &plan->view);
     arena_clear(scratch);
     /* These describe the source's model, which the passes check against them. */
@@ -96,6 +97,22 @@ static const Writer *writer_in_format(Plan *plan, const char *name)
     return plan->view.format == VIEW_TORCH_DIST ? &torch_dist_writer : writer;
 }
 
+/* Of all that as= writes, only Megatron's torch_dist has a place for a run's state under its params' names.
+ */
+static const Run *keep_run(Plan *plan, const Checkpoint *checkpoint, const Family *target)
+{
+    const char *label = plan->source->label;
+    if (writer_named(target->layout) != &megatron_writer)
+        refuse("%s: as=%s writes no optimizer state; leave out optimizer=keep, or give as=megatron", label,
+               plan->view.as);
+    if (plan->view.format == VIEW_TORCH)
+        refuse("%s: per-rank files list optimizer state in an order that a converted model does not record; "
+               "give format=torch_dist, or leave out optimizer=keep",
+               label);
+    plan->view.format = VIEW_TORCH_DIST;
+    return run_read(plan, checkpoint);
+}
+
 /* Returns the writer of the model that they make. */
 static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
 {
@@ -103,8 +120,11 @@ static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
     const Reader *reader = checkpoint->reader;
     const View *view = &plan->view;
     if (*view->as) {
-        target_check_known(plan->arena, catalog, view->as);
+        const Family *target = target_named(plan->arena, catalog, view->as);
+        const Run *run = view->drop_optimizer ? NULL : keep_run(plan, checkpoint, target);
         run_target_passes(plan, catalog);
+        if (run)
+            plan->model = run_resume(plan, run);
         option_take(plan, KEY_CONFIG);
         return writer_in_format(plan, plan->model->family->layout);
     }

@@ -143,7 +143,7 @@ static void wrong_options_are_refused(void **state)
         {"quant=int8,bits=9", "2 to 8"},
         {"bits=4", "quant=int8"},
         {"quant=row8,extra_grouping=off", "quant=int8"},
-        {"as=hf,optimizer=keep", "optimizer=keep"},
+        {"as=hf,weights=master,optimizer=keep", "optimizer=keep"},
         {"as=a/b", "letters and digits"},
         {"as=a-b", "letters and digits"},
         {"as=a_name_of_thirty_two_characters_", "at most 31"},
@@ -179,6 +179,9 @@ static void lists_and_names_spell_the_same_views(void **state)
         {"mp=2,quant=row4,dtype=fp32", "mp2-row4-fp32", "mp2-fp32-row4"},
         {"mp=2,optimizer=drop,dtype=fp16", "mp2-optimizer=drop-fp16", "mp2-fp16-optimizer=drop"},
         {"mp=1,dialect=llama3,as=llama", "mp1-dialect=llama3-as=llama", "mp1-as=llama-dialect=llama3"},
+        {"mp=1,as=megatron,optimizer=drop", "mp1-optimizer=drop-as=megatron", "mp1-as=megatron"},
+        {"mp=1,as=megatron,optimizer=keep", "mp1-as=megatron-optimizer=keep",
+         "mp1-optimizer=keep-as=megatron"},
         {"mp=1,stages=0:3:6", "mp1-stages=0:3:6", "mp1-pp2-stages=0:3:6"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {

@@ -1,0 +1,286 @@
+#include "reshard/layout/megatron/run.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "reshard/format/words.h"
+#include "reshard/layout/megatron/optimizer.h"
+#include "reshard/optimizer/state.h"
+#include "reshard/store/neighbour.h"
+
+enum { NO_COUNT = -1 };
+
+static const char TRAIN_STATE[] = "train_state.pt";
+
+/* The keys of a group that the schedule sets anew, that choose a kernel, or that are read one by one. */
+static const char FREE_KEYS[] = " params param_names name lr initial_lr weight_decay default_config foreach "
+                                "fused capturable differentiable step wd_mult is_expert_parallel ";
+
+struct Run {
+    const Model *source;
+    Arena *arena, *scratch;
+    Object *schedule;
+    Object *options; /* those that all groups have */
+    int64_t step;    /* Adam's, which leaves out the iterations that overflowed */
+    int64_t iteration;
+    Object *counts; /* for `args` */
+};
+
+PRINTF_LIKE(2, 3) _Noreturn static void refuse_run(const Run *run, const char *format, ...)
+{
+    char cause[sizeof(Error)];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    refuse("%s cannot resume as=megatron: %s; leave out optimizer=keep to convert the weights alone",
+           run->source->label, cause);
+}
+
+void run_open(Checkpoint *checkpoint)
+{
+    Neighbour *file = neighbour_open(checkpoint->folder, TRAIN_STATE, NEIGHBOUR_PRESENCE);
+    if (file->exists && !file->content)
+        file->content =
+            folder_open_shards(checkpoint->folder, (const char *[]){TRAIN_STATE}, 1)->shards[0].document.root;
+}
+
+/* ---- The schedule and the data ---- */
+
+static void read_schedule(Run *run)
+{
+    const Object *root = run->source->evidence.root;
+    Object *schedule = object_get(root, "opt_param_scheduler");
+    run->schedule = schedule = schedule ? schedule : object_get(root, "lr_scheduler");
+    static const char *const keys[] = {"max_lr", "min_lr", "num_steps", "start_wd", "end_wd"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (object_is_none(object_get(schedule, keys[i])))
+            refuse_run(run, "it does not record Megatron-LM's schedule (%s of opt_param_scheduler)", keys[i]);
+    if (!object_is_none(object_get(schedule, "lr_warmup_tokens")) ||
+        !object_is_none(object_get(schedule, "lr_decay_tokens")))
+        refuse_run(run, "its schedule counts tokens, and that of Megatron-LM counts samples");
+}
+
+/* A job with a train_state.pt no longer updates the counts in its `args`. */
+static int64_t read_count(const Run *run, const char *key, const char *older_path)
+{
+    const Neighbour *file = map_get(run->source->evidence.neighbours, TRAIN_STATE);
+    const Object *saved = file && file->content ? object_get(file->content, key)
+                                                : object_path(run->source->evidence.root, older_path);
+    int64_t count;
+    return saved_count(run->scratch, saved, &count) && count >= 0 ? count : NO_COUNT;
+}
+
+static void read_progress(Run *run)
+{
+    Arena *arena = run->arena;
+    static const char *const keys[] = {"consumed_train_samples", "consumed_valid_samples",
+                                       "skipped_train_samples"};
+    run->counts = object_container(arena, OBJECT_DICT);
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        int64_t count = read_count(run, keys[i], arena_printf(run->scratch, "args.%s", keys[i]));
+        if (count > 0)
+            object_set(arena, run->counts, keys[i], object_int(arena, count));
+    }
+    run->iteration = read_count(run, "step", "iteration");
+    if (run->iteration <= 0 || !object_get(run->counts, keys[0]))
+        refuse_run(run, "neither its shards nor a %s beside them record its iteration and %s", TRAIN_STATE,
+                   keys[0]);
+}
+
+/* ---- The groups ---- */
+
+static void note_step(Run *run, const Object *holder, const char *key)
+{
+    int64_t step;
+    if (!saved_count(run->scratch, object_get(holder, key), &step))
+        return;
+    if (run->step != NO_COUNT && step != run->step)
+        refuse_run(run, "some parameters are at step %" PRId64 " and others at step %" PRId64, run->step,
+                   step);
+    run->step = step;
+    arena_clear(run->scratch);
+}
+
+static Object *options_like(const Run *run, const Object *group)
+{
+    Arena *arena = run->arena;
+    Object *options = object_container(arena, OBJECT_DICT);
+    static const char *const own[] = {"betas", "eps"};
+    for (size_t i = 0; i < COUNT_OF(own); i++) {
+        if (!object_get(group, own[i]))
+            refuse_run(run, "its parameter groups do not record Adam's %s", own[i]);
+        object_set(arena, options, own[i], object_get(group, own[i]));
+    }
+    object_set(arena, options, "max_lr", object_get(run->schedule, "max_lr"));
+    object_set(arena, options, "min_lr", object_get(run->schedule, "min_lr"));
+    object_set(arena, options, "lr_mult", object_float(arena, 1));
+    object_set(arena, options, "bias_correction", object_bool(arena, true));
+    object_set(arena, options, "decoupled_weight_decay", object_bool(arena, true));
+    return options;
+}
+
+/* A job ignores a saved group that it has no match for, so any other than its two would be lost unnoticed. */
+static void read_group(Run *run, const Object *group)
+{
+    run->options = run->options ? run->options : options_like(run, group);
+    int64_t decay;
+    if (!object_integer(object_get(group, "wd_mult"), &decay) || (decay != 0 && decay != 1))
+        refuse_run(run, "it has a parameter group whose wd_mult is not 0 or 1");
+    FOR_EACH(member, group->members) {
+        const char *key = value_text(run->arena, member->key);
+        const Object *usual = object_get(run->options, key);
+        if (usual ? !object_equal(usual, member->value)
+                  : !is_among(key, FREE_KEYS) && value_is_true(member->value))
+            refuse_run(run, "it has a parameter group with %s=%.40s, unlike the two of Megatron-LM's Adam",
+                       key, value_text(run->arena, member->value));
+    }
+    note_step(run, group, "step");
+}
+
+/* These list their members. A job assigns them anew, by their shapes. */
+static void read_listed_groups(Run *run, const Optimizer *optimizer)
+{
+    bool decays = value_is_true(object_get(run->schedule, "start_wd")) ||
+                  value_is_true(object_get(run->schedule, "end_wd"));
+    FOR_EACH(shared, optimizer->groups)
+        if (shared_example(*shared)->members.count)
+            read_group(run, shared_example(*shared)->options);
+    FOR_EACH(param, run->source->params) {
+        const Trained *trained = map_get_at(&optimizer->trained, *param);
+        if (!trained)
+            continue;
+        note_step(run, trained->entry, "step");
+        bool is_spared = megatron_group_is_of_vectors(shared_example(trained->group)->options);
+        if (decays && is_spared != ((*param)->value.whole->shape.axes == 1))
+            refuse_run(run, "%s has %s weight decay, which a job gives to all matrices and to no vector",
+                       (*param)->name, is_spared ? "no" : "a");
+    }
+}
+
+/* Those of torch_dist and of a distributed optimizer do not. */
+static void read_unlisted_groups(Run *run, const ShardSet *set)
+{
+    for (OptimizerPart part = PART_DENSE; part <= PART_EXPERTS; part++) {
+        const Object *saved = megatron_part(set, part);
+        const Object *groups = megatron_groups(saved);
+        for (int64_t i = 0; object_at(groups, i); i++)
+            read_group(run, object_at(groups, i));
+        note_step(run, object_get(megatron_inner(saved), "state"), "common_step");
+    }
+}
+
+const Run *run_read(Plan *plan, const Checkpoint *checkpoint)
+{
+    Arena *arena = plan->arena;
+    const Model *source = plan->source;
+    Run *run = NEW(arena, Run);
+    *run = (Run){source, arena, arena_child(arena), .step = NO_COUNT};
+    if (!checkpoint->optimizer)
+        refuse_run(run, "it has no optimizer state");
+    read_schedule(run);
+    read_progress(run);
+    const char *kind = object_text(object_path(source->evidence.root, "args.optimizer"));
+    if (kind && strcmp(kind, "adam") != 0)
+        refuse_run(run, "its optimizer is %s, and only Adam is converted", kind);
+
+    const Optimizer *optimizer = checkpoint->optimizer_state;
+    optimizer_refuse(source->optimizer_problem);
+    if (optimizer) {
+        optimizer_refuse(optimizer->conflict);
+        read_listed_groups(run, optimizer);
+    } else {
+        FOR_EACH(set, source->templates.sets)
+            read_unlisted_groups(run, *set);
+    }
+    if (!run->options || run->step <= 0)
+        refuse_run(run, "its optimizer records no count of steps");
+    return run;
+}
+
+/* ---- The view ---- */
+
+static void check_state(const Run *run, const Model *model)
+{
+    Arena *arena = run->scratch;
+    const Object *moments[] = {object_string(arena, "exp_avg"), object_string(arena, "exp_avg_sq")};
+    Params trained = megatron_trained(arena, model->family, &model->sizes, &model->params, PART_DENSE);
+    FOR_EACH(param, trained) {
+        for (size_t i = 0; i < COUNT_OF(moments); i++)
+            if (!param_state(*param, moments[i]))
+                refuse_run(run, "what becomes %s has no %s, as if it were frozen or not trained by Adam",
+                           (*param)->name, object_text(moments[i]));
+        FOR_EACH(state, (*param)->state) {
+            const DType *dtype = state->value.whole->dtype;
+            if (state->key && !object_equal(state->key, moments[0]) && !object_equal(state->key, moments[1]))
+                refuse_run(run, "its optimizer keeps %s, which Megatron-LM's Adam does not",
+                           value_text(arena, state->key));
+            if (!dtype_is_computable(dtype))
+                refuse_run(run, "its optimizer's state is of the type %s", dtype->name);
+        }
+    }
+    arena_clear(arena);
+}
+
+static Object *make_part(const Run *run, OptimizerPart part, const Object *scaler)
+{
+    Arena *arena = run->arena;
+    Object *groups = object_container(arena, OBJECT_LIST);
+    for (int decays = 1; decays >= 0; decays--) {
+        Object *group = object_clone(arena, run->options, NULL);
+        object_set(arena, group, "wd_mult", object_float(arena, decays));
+        object_set(arena, group, "is_expert_parallel", object_bool(arena, part == PART_EXPERTS));
+        object_set(arena, group, "is_decoupled_lr", object_bool(arena, false));
+        object_set(arena, group, "default_config", object_bool(arena, true));
+        object_set(arena, group, "step", object_int(arena, run->step));
+        /* Loading the schedule sets these. */
+        object_set(arena, group, "lr", object_float(arena, 0));
+        object_set(arena, group, "weight_decay", object_float(arena, 0));
+        object_append(arena, groups, group);
+    }
+    Object *inner = object_container(arena, OBJECT_DICT);
+    object_set(arena, inner, "param_groups", groups);
+    Object *wrapper = object_container(arena, OBJECT_DICT);
+    object_set(arena, wrapper, "optimizer", inner);
+    if (scaler)
+        object_set(arena, wrapper, "grad_scaler", object_clone(arena, scaler, NULL));
+    return wrapper;
+}
+
+/* As a rank's own file would have it, which is what the writer starts from. */
+static Object *make_optimizer(Plan *plan, const Run *run)
+{
+    const ShardSet *first = run->source->templates.sets.items[0];
+    const Object *scaler = object_get(megatron_part(first, PART_DENSE), "grad_scaler");
+    if (!scaler && model_main_type(plan->model) == FLOAT16)
+        plan_notice(plan,
+                    "%s: this view has no loss scale, so the job skips iterations until it has found one; "
+                    "give it the last one as --initial-loss-scale",
+                    run->source->label);
+    Object *parts = object_container(run->arena, OBJECT_LIST);
+    object_append(run->arena, parts, make_part(run, PART_DENSE, scaler));
+    if (megatron_part(first, PART_EXPERTS))
+        object_append(run->arena, parts, make_part(run, PART_EXPERTS, scaler));
+    return parts;
+}
+
+const Model *run_resume(Plan *plan, const Run *run)
+{
+    Arena *arena = plan->arena;
+    check_state(run, plan->model);
+    Object *root = object_clone(arena, plan->model->templates.sets.items[0]->shards[0].document.root, NULL);
+    object_set(arena, root, "iteration", object_int(arena, run->iteration));
+    object_set(arena, root, "optimizer", make_optimizer(plan, run));
+    object_set(arena, root, "opt_param_scheduler", run->schedule);
+    FOR_EACH(count, run->counts->members)
+        object_set(arena, object_get(root, "args"), object_text(count->key), count->value);
+
+    Model *model = arena_copy(arena, plan->model, sizeof *model);
+    model->templates = (Templates){0};
+    PUSH(arena, model->templates.sets, shard_set_of(arena, root, model->label));
+    model->templates.sets.items[0]->params = model->params;
+    plan->tag = arena_printf(arena, "iter_%07" PRId64, run->iteration);
+    plan->tracked = arena_printf(arena, "%" PRId64, run->iteration);
+    return model;
+}
