@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "reshard/rules/users_facts.h"
+#include "reshard/rules/users_keys.h"
 
 enum { MAX_RULES_SIZE = 1 << 20 };
 
@@ -218,6 +219,24 @@ static void check_fact_uses(const Loader *loader)
                    use->place, use->name);
 }
 
+/* An architecture can count only on the keys that its bases read, and a family on any. Nothing extends a
+ * user's file, so an abstract one is never read. */
+static void check_users_keys(Loader *loader, const RulesFile *file)
+{
+    if (object_get(file->root, "abstract"))
+        return;
+    RulesFiles others = {0};
+    if (file->is_architecture)
+        lineage_add(loader->arena, &loader->architectures, file, &others);
+    else
+        FOR_EACH(architecture, loader->architectures)
+            PUSH(loader->arena, others, *architecture);
+    FOR_EACH(family, loader->built_in)
+        PUSH(loader->arena, others, *family);
+    Parser parser = parser_of(loader, NULL, file);
+    users_keys_check(&parser, &others);
+}
+
 static void add_in_ranks(Loader *loader, Catalog *catalog, const RulesFile *own)
 {
     const Family *files = catalog_find(catalog, DEFAULT_BASE);
@@ -277,7 +296,8 @@ const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, 
     *loader = (Loader){.arena = arena_child(arena), .lock = PTHREAD_MUTEX_INITIALIZER};
     add_built_in(loader);
     Catalog *catalog = NEW(arena, Catalog);
-    RulesFile *own = rules ? rules_file_parse(arena, rules, text, size) : NULL;
+    RulesFile *users = rules ? rules_file_parse(arena, rules, text, size) : NULL;
+    RulesFile *own = users;
     if (own)
         own->is_users = true;
     if (own && own->is_architecture) {
@@ -310,10 +330,11 @@ const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, 
                    rules_files_names(arena, &loader->built_in));
     }
     add_in_ranks(loader, catalog, own);
-    if (rules) { /* whose mistakes must show now */
+    if (users) { /* whose mistakes must show now */
         read_all_variants(&catalog->families);
         read_all_variants(&catalog->in_ranks);
         check_fact_uses(loader);
+        check_users_keys(loader, users);
     }
     add_targets(loader, catalog);
     return catalog;

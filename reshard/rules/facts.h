@@ -71,7 +71,7 @@ int64_t facts_count(Facts *facts, const char *name);
 /* `text`, with each {fact} replaced by its value. {fact:02} pads it to two digits, as in a file name. */
 const char *facts_format(Facts *facts, const char *text);
 
-/* Refuses a call that names no function or has the wrong arguments. Adds the file it reads to `neighbours`.
- */
-void facts_check_call(Arena *arena, const Expr *call, const char *place, Strings *neighbours);
+/* Refuses a call that names no function or has the wrong arguments. Adds the file it reads to `neighbours`,
+ * and the path that it reads to `keys`. */
+void facts_check_call(Arena *arena, const Expr *call, const char *place, Strings *neighbours, Strings *keys);
 Object *facts_call(Facts *facts, const Expr *call);

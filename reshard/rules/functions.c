@@ -305,7 +305,7 @@ static Object *call_sum(Facts *facts, Object **arguments)
     return sum;
 }
 
-/* One letter an argument: any value, quoted text, a quoted pattern, a quoted file name, or an expression that
+/* One letter an argument: any value, quoted text, a quoted key, pattern or file name, or an expression that
  * becomes the list of its values in each of as many layers as the first argument says. */
 static const struct Function {
     const char *name;
@@ -313,12 +313,12 @@ static const struct Function {
     const char *usage;
     Object *(*call)(Facts *facts, Object **arguments);
 } functions[] = {
-    {"key", "t", "key('args.hidden_size')", call_key},
+    {"key", "k", "key('args.hidden_size')", call_key},
     {"shard", "p", "shard('*.pth')", call_shard},
     {"file", "f", "file('../latest')", call_file},
-    {"config", "ft", "config('config.json', 'n_head')", call_config},
-    {"states", "ft", "states('config.json', 'sliding_window')", call_states},
-    {"get", "vt", "get(rope, 'factor')", call_get},
+    {"config", "fk", "config('config.json', 'n_head')", call_config},
+    {"states", "fk", "states('config.json', 'sliding_window')", call_states},
+    {"get", "vk", "get(rope, 'factor')", call_get},
     {"absent", "vv", "absent(config('config.json', ''), 1e-6)", call_absent},
     {"assume", "vt", "assume(10000, 'its code may have another')", call_assume},
     {"matches", "vp", "matches(key('args.spec'), 'local*')", call_matches},
@@ -349,7 +349,7 @@ static const struct Function *function_named(const char *name)
     return NULL;
 }
 
-void facts_check_call(Arena *arena, const Expr *call, const char *place, Strings *neighbours)
+void facts_check_call(Arena *arena, const Expr *call, const char *place, Strings *neighbours, Strings *keys)
 {
     const struct Function *function = function_named(call->name);
     if (!function) {
@@ -369,6 +369,8 @@ void facts_check_call(Arena *arena, const Expr *call, const char *place, Strings
             refuse("%s: '%s' is not a pattern: %s", place, text, pattern_problem(text));
         if (kind == 'f')
             pattern_choices(arena, text, neighbours);
+        if (kind == 'k')
+            PUSH(arena, *keys, text);
     }
 }
 

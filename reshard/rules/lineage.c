@@ -8,6 +8,7 @@ RulesFile *rules_file_parse(Arena *arena, const char *name, const char *text, si
     file->name = name;
     file->phrases = NEW(arena, Map);
     file->mentions = NEW(arena, Map);
+    file->read_keys = NEW(arena, Strings);
     file->root = json_read(arena, text, size, name, &file->lines);
     Parser parser = {.arena = arena, .file = file};
     const Object *family = object_get(file->root, "family");

@@ -125,7 +125,7 @@ static void check_names(Parser *parser, const Expr *expr, Phrase *phrase)
     if (expr->kind == EXPR_FACT)
         note_use(parser, expr->name, phrase->place);
     if (expr->kind == EXPR_CALL)
-        facts_check_call(parser->arena, expr, phrase->place, &phrase->neighbours);
+        facts_check_call(parser->arena, expr, phrase->place, &phrase->neighbours, parser->file->read_keys);
     FOR_EACH(operand, expr->operands)
         check_names(parser, *operand, phrase);
 }

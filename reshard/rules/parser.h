@@ -11,8 +11,9 @@ typedef struct {
     bool is_architecture;
     Object *root;
     Map lines;
-    Map *phrases;  /* by the address of a value: a base is read for every family, but parsed once */
-    Map *mentions; /* the facts that its expressions use */
+    Map *phrases;       /* by the address of a value: a base is read for every family, but parsed once */
+    Map *mentions;      /* the facts that its expressions use */
+    Strings *read_keys; /* the paths in configurations and shards that they read */
     bool is_users;
     struct Canonical *canonical; /* of an architecture, once it has been read */
 } RulesFile;

@@ -11,7 +11,7 @@ from convert.test_sources import edit_json
 from convert.tiny import LLAMA, assert_logits, logits, opened, randomize, saved, tiny
 from support.docs import code_blocks
 from support.models import shard_name
-from support.mounts import contents
+from support.mounts import REPOSITORY, contents
 from support.trees import assert_same, load
 
 FUSED = next(json.loads(block) for block in code_blocks("rules.md", "json") if '"fused-llama"' in block)
@@ -116,6 +116,9 @@ def test_it_takes_a_model_type_from_a_built_in_one(ckptfs, phi3, rules, tmp_path
         ({"layer_tensors": {"down.weight": {"shape": "[heads]", "axis": 5}}}, ["an axis of its shape"]),
         ({"layer_tensors": {"down.weight": {"megatron": "down.weight"}}}, ['the section "megatron"']),
         ({"hf": FUSED["hf"] | {"facts": {"norm_esp": 1}}}, ["norm_esp", "spelling"]),
+        ({"hf": FUSED["hf"] | {"absent": {"rms_norm_esp": 1}}}, ['"rms_norm_esp"', 'nearest is "rms_norm_eps"']),
+        ({"hf": FUSED["hf"] | {"absent": {"ffn_dim": 1}}}, ['"ffn_dim" is no key']),
+        ({"hf": FUSED["hf"] | {"reads": "head_dim hiden_act"}}, ['"hiden_act"', 'nearest is "hidden_act"']),
         ({"settings": {"window": "widow"}}, ["no fact `widow`"]),
         ({"hf": {"model_type": "phi3"}}, ['"class" is missing']),
         ({"hf": {"harmless": "note"}}, ['"model_type" is missing']),
@@ -123,6 +126,38 @@ def test_it_takes_a_model_type_from_a_built_in_one(ckptfs, phi3, rules, tmp_path
 )
 def test_a_mistake_is_named(ckptfs, phi3, rules, changes, words):
     ckptfs.refuses(phi3[1], "rules.json", *words, rules=rules(FUSED | changes), mp=2, strict="on")
+
+
+@pytest.mark.parametrize(
+    ("group", "nearest"), [({"in": "arsg", "harmless": "team"}, "args"), ({"in": "args", "keys": "swigul"}, "swiglu")]
+)
+def test_a_misspelt_allow_list_is_named(ckptfs, phi3, rules, group, nearest):
+    ckptfs.refuses(phi3[1], "rules.json:1", f'nearest is "{nearest}"', rules=rules({"convert": {"settings": [group]}}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"harmless": "resid_pdorp embd_pdrop"}, "resid_pdrop"),
+        ({"harmless": "embd_pdrop", "only": {"resid_pdorp": 0.5}}, "resid_pdrop"),
+        ({"keys": {"resid_pdrop": "residual_scael"}}, "residual_scael"),
+    ],
+)
+def test_a_name_that_no_rule_can_confirm_shows_on_a_source(ckptfs, phi3, rules, tmp_path, changes, word):
+    source = saved(phi3[0], tmp_path / "src")
+    edit_json(source / "config.json", model_type="fused", resid_pdrop=0.5)
+    ckptfs.refuses(source, word, rules=rules(FUSED | {"hf": FUSED["hf"] | changes}), strict="on", **{"as": "megatron"})
+
+
+def test_the_built_in_files_pass_the_same_check(ckptfs, phi3, rules):
+    folder = REPOSITORY / "reshard/rules"
+    for path in sorted([*folder.glob("architectures/*.json"), *folder.glob("settings/*.json")]):
+        content = json.loads(path.read_text())
+        content["architecture" if "architecture" in content else "family"] = "copy"
+        if content.pop("abstract", False) and "hf" in content:
+            content["hf"] |= {"model_type": "copy", "class": "Copy"}
+        result = ckptfs.run("inspect", phi3[1], *ckptfs.options(rules=rules(content)), status=None)
+        assert "the nearest is" not in result.stderr + result.stdout, path.name
 
 
 def test_a_job_is_told_the_flag_that_its_checkpoint_does_not_restore(ckptfs, tmp_path):
