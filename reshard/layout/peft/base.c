@@ -143,7 +143,8 @@ const Param *base_find(Arena *arena, const BaseModel *base, const char *name)
 
 /* ---- Reading ---- */
 
-static const Model *read_tensors(Folder *folder, const BaseModel *base)
+/* `config` gets the content that describes the tensors as they are returned. */
+static const Model *read_tensors(Folder *folder, const BaseModel *base, Neighbour *config)
 {
     Arena *arena = folder->arena;
     Resolved home;
@@ -159,6 +160,8 @@ static const Model *read_tensors(Folder *folder, const BaseModel *base)
     Checkpoint *checkpoint = checkpoint_add(listing, &hf_reader, NULL);
     hf_read_weights(checkpoint);
     hf_dequantize(checkpoint, folder->needs.float_type);
+    if (checkpoint->model.is_dequantized)
+        config->content = folder_neighbour(listing, CONFIG)->content;
     folder_adopt(folder, listing, &home);
     return &checkpoint->model;
 }
@@ -184,15 +187,13 @@ BaseModel base_read(Folder *folder, const AdapterConfig *config)
 {
     BaseModel base = {.names = part_names(folder), .path = locate(folder, config)};
     base.config_path = path_join(folder->arena, base.path, CONFIG);
-    const Neighbour *file = folder_neighbour(folder, base.config_path);
+    Neighbour *file = neighbour_open(folder, base.config_path, NEIGHBOUR_JSON);
     if (file->problem)
         refuse("%s", file->problem);
     base.model_type = object_text(object_get(file->content, "model_type"));
     if (!base.model_type)
         refuse("%s has no model_type; restore that file", base.config_path);
-    base.model = read_tensors(folder, &base);
-    if (base.model->is_dequantized)
-        object_remove(folder->arena, file->content, "quantization_config");
+    base.model = read_tensors(folder, &base, file);
     if (!object_is_none(object_get(file->content, "quantization_config")))
         refuse("%s has a quantization_config of a kind that ckptfs cannot undo, and lora=merge adds only "
                "into floats; give the unquantized model as base=",
