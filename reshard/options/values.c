@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,16 +10,6 @@
 #include <unistd.h>
 
 enum { MAX_BOUND = 999999 };
-
-void refuse_option(const char *format, ...)
-{
-    Error error = {.code = EINVAL};
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(error.message, sizeof error.message, format, arguments);
-    va_end(arguments);
-    refuse_with(&error);
-}
 
 _Noreturn static void expected(const Value *value, const char *what)
 {

@@ -1,6 +1,8 @@
 /* The values that options take. Each function refuses, with EINVAL, a text that is not such a value. */
 #pragma once
 
+#include <errno.h>
+
 #include <stdint.h>
 
 #include "reshard/base/arena.h"
@@ -12,8 +14,7 @@ typedef struct {
     const char *text;
 } Value;
 
-/* Refuses with EINVAL. */
-_Noreturn void refuse_option(const char *format, ...) PRINTF_LIKE(1, 2);
+#define refuse_option(...) refuse_code(EINVAL, __VA_ARGS__)
 
 int64_t value_number(const Value *value, int64_t least, int64_t most);
 

@@ -40,16 +40,6 @@ void plan_notice(Plan *plan, const char *format, ...)
         PUSH(plan->arena, plan->notices, arena_strdup(plan->arena, text));
 }
 
-void plan_refuse_size(const char *format, ...)
-{
-    Error error = {.code = WRONG_SIZE};
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(error.message, sizeof error.message, format, arguments);
-    va_end(arguments);
-    refuse_with(&error);
-}
-
 void plan_take_dp(Plan *plan)
 {
     if (object_get(plan->model->evidence.root, "dp_world_size"))

@@ -95,7 +95,7 @@ void plan_notice(Plan *plan, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Refuses, with the code WRONG_SIZE, for a reason that another `mp` may not have. */
 enum { WRONG_SIZE = EDOM };
-_Noreturn void plan_refuse_size(const char *format, ...) PRINTF_LIKE(1, 2);
+#define plan_refuse_size(...) refuse_code(WRONG_SIZE, __VA_ARGS__)
 
 /* Takes dp= if the source's shards record a data-parallel size, which the view's then get. */
 void plan_take_dp(Plan *plan);
