@@ -10,7 +10,7 @@ typedef struct {
     int64_t grain;
 } Units;
 
-static int64_t share(int64_t count, int rank, int ranks)
+static int64_t count_on_rank(int64_t count, int rank, int ranks)
 {
     return count / ranks + (rank < count % ranks);
 }
@@ -18,10 +18,10 @@ static int64_t share(int64_t count, int rank, int ranks)
 static int64_t width_of(Units units, int64_t size, int rank, int ranks)
 {
     if (units.heads && size % units.heads == 0)
-        return size / units.heads * share(units.heads, rank, ranks);
+        return size / units.heads * count_on_rank(units.heads, rank, ranks);
     if (size < units.grain)
-        return share(size, rank, ranks);
-    return share(size / units.grain, rank, ranks) * units.grain +
+        return count_on_rank(size, rank, ranks);
+    return count_on_rank(size / units.grain, rank, ranks) * units.grain +
            (rank == ranks - 1 ? size % units.grain : 0);
 }
 

@@ -76,7 +76,7 @@ static void check_readable(const Folder *folder, const ShardSet *set, const char
                "ds_to_universal.py",
                set->names[0]);
     if (set->ranks > 1)
-        refuse("%s has DeepSpeed's experts and %d tensor-parallel ranks, and no file records how they share "
+        refuse("%s has DeepSpeed's experts and %d tensor-parallel ranks, and no file records how they cut "
                "an expert; name the experts' files under \"parts\" in rules=FILE, and give optimizer=drop",
                folder->label, set->ranks);
     FOR_EACH(param, set->params)

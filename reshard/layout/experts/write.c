@@ -8,7 +8,7 @@ static void check_sizes(const Plan *plan, const Experts *experts)
     const Grid *sizes = &plan->sizes;
     const ExpertLayer *layer = experts_indivisible(experts, sizes->ep);
     if (sizes->mp > 1)
-        plan_refuse_size("%s has DeepSpeed's experts, which ckptfs cannot share among tensor-parallel ranks; "
+        plan_refuse_size("%s has DeepSpeed's experts, which ckptfs cannot cut among tensor-parallel ranks; "
                          "leave out mp=",
                          label);
     if (layer)
