@@ -189,6 +189,7 @@ const Run *run_read(Plan *plan, const Checkpoint *checkpoint)
     optimizer_refuse(source->optimizer_problem);
     if (optimizer) {
         optimizer_refuse(optimizer->conflict);
+        verdict_apply(plan, &optimizer->verdict);
         read_listed_groups(run, optimizer);
     } else {
         FOR_EACH(set, source->templates.sets)
