@@ -9,8 +9,10 @@ from jobs import job, megatron_deepspeed_job
 from jobs.launch import launch
 from pretraining.models import EP2, FLAGS, PP2, TP2, VOCAB, save
 from pretraining.test_optimizer import BUCKETS, assert_resumes
+from support.docs import commands_for
 from support.megatron_lm import printed_flags
 from support.mounts import listing
+from support.sandbox import needs_root, run_in_sandbox
 from support.trees import load
 
 KEEP = {"as": "megatron", "optimizer": "keep"}
@@ -26,9 +28,9 @@ def train_with_deepspeed(folder, ranks, **options):
     return launch(ranks, megatron_deepspeed_job.train, save=folder, **options)
 
 
-@pytest.mark.parametrize(("ranks", "tp", "zero"), [(4, 2, 1), (2, 1, 3)])
-def test_zero_resumes_in_megatron(ckptfs, megatron, tmp_path, ranks, tp, zero):
-    want = train_with_deepspeed(tmp_path, ranks, tp=tp, zero=zero)
+@pytest.mark.parametrize(("ranks", "sizes"), [(4, {"tp": 2, "pp": 2, "zero": 1}), (2, {"zero": 3})])
+def test_zero_resumes_in_megatron(ckptfs, megatron, tmp_path, ranks, sizes):
+    want = train_with_deepspeed(tmp_path, ranks, **sizes)
     view = ckptfs.mount(tmp_path, **OF_DEEPSPEED)
     assert_resumes(resumed(megatron, 1, view, megatron_deepspeed_job.MEGATRON_FLAGS), want, 2e-5)
 
@@ -77,6 +79,14 @@ def test_the_two_views_of_one_mount(ckptfs, megatron, plain):
     assert "release/.metadata" in listing(views / name)
     flags = printed_flags(ckptfs.run("inspect", folder, *ckptfs.options(**OF_DEEPSPEED)).stdout)
     assert_resumes(megatron.losses(1, flags, megatron_deepspeed_job.MEGATRON_FLAGS, f"--load {kept}"), want, 2e-5)
+
+
+@needs_root
+def test_the_command_in_the_manual(plain, tmp_path):
+    (tmp_path / "checkpoints").symlink_to(plain[0])
+    (command,) = commands_for("pretraining.md", __file__)
+    script = command.replace("50257", str(job.VOCAB)) + "ls /mnt/job/iter_0000003"
+    assert "common.pt" in run_in_sandbox(script, tmp_path).split()
 
 
 def groups(state):
