@@ -84,7 +84,8 @@ Options follow *-o* (*--options*), between commas.
 	GGUF's types; implies *as*=gguf.
 
 *optimizer*=keep|drop
-	The default is keep; *quant* and *as* imply drop.
+	The default is keep; *quant* implies drop. Under *as* the default is drop,
+	and only *as*=megatron can keep it.
 
 *weights*=model|master
 	*master* gives the optimizer's fp32 weights, and drops its other state.
