@@ -10,7 +10,7 @@ typedef struct {
 
 static void add_keys(Arena *arena, Strings *names, const Object *mapping)
 {
-    if (object_is_mapping(mapping))
+    if (mapping && object_is_mapping(mapping))
         FOR_EACH(member, mapping->members)
             PUSH(arena, *names, object_text(member->key));
 }
