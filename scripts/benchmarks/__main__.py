@@ -18,13 +18,16 @@ from benchmarks.workspace import Workspace
 SUITES = [
     "loads",
     "convert",
+    "mapped",
     "megatron",
     "trainers",
     "serving",
     "metadata",
     "experts",
+    "growth",
     "export",
     "cold",
+    "remote",
     "scale",
     "resume",
 ]

@@ -44,7 +44,7 @@ class Case:
 
 
 CASES = [
-    Case("Merge 4 to 1", saved=4, mp=1, first=1.4, again=1.25, lead=1.8),
+    Case("Merge 4 to 1", saved=4, mp=1, first=1.35, again=1.2, lead=1.8),
     Case("Split 1 to 4", saved=1, mp=4, first=1.4, again=1.25, lead=6),
     Case("4 to 6", saved=4, mp=6, first=1.4, again=1.25, lead=None),
     Case("Merge 4 to 1 with int8", saved=4, mp=1, first=1.2, again=0.8, lead=5, options={"quant": "int8"}),

@@ -21,6 +21,9 @@ class Case:
     mount_ms: float | None = None  # targets
     listed_seconds: float | None = None
 
+    def source(self, workspace: Workspace) -> Path:
+        return workspace.saved(self.files.__name__, lambda folder: sparse.save(folder, self.files()))
+
 
 CASES = [
     Case("13 GB, mp=4 to 8", sparse.tensor_parallel_run, {"mp": 8, "heads": 32}, shard_name(5), listed_seconds=0.5),
@@ -49,7 +52,7 @@ def one_round(case: Case, workspace: Workspace, source: Path) -> Iterator[tuple[
 
 
 def measure(case: Case, workspace: Workspace) -> Row:
-    source = workspace.saved(case.files.__name__, lambda folder: sparse.save(folder, case.files()))
+    source = case.source(workspace)
     samples = collect(workspace.rounds, lambda: one_round(case, workspace, source))
     return {
         "Work": case.name,

@@ -46,15 +46,17 @@ static const char *range_name(Arena *arena, const Range *range, const char *entr
     return dcp_chunk_name(arena, range->file_name, entry, range->offset);
 }
 
-static Object *parse_range(Arena *arena, const Range *range, const char *name)
+static Object *parse_range(Arena *arena, Arena *of_objects, const Range *range, const char *name)
 {
-    return torch_read(arena, recipe_slice(arena, range->file, range->offset, range->length), name).root;
+    return torch_read_storages(arena, of_objects,
+                               recipe_slice(arena, range->file, range->offset, range->length), name)
+        .root;
 }
 
 Object *distributed_object(Distributed *saved, const DcpEntry *entry)
 {
     Range range = find_range(saved, entry, &entry->chunks.items[0]);
-    return parse_range(saved->arena, &range, range_name(saved->arena, &range, entry->name));
+    return parse_range(saved->arena, saved->arena, &range, range_name(saved->arena, &range, entry->name));
 }
 
 /* ---- Tensors ---- */
@@ -68,15 +70,18 @@ typedef struct {
 static const Recipe *select_chunk(Arena *arena, const Logical *self, const Box *box)
 {
     const Chunk *chunk = (const Chunk *)self;
-    const char *name = range_name(arena, &chunk->range, chunk->entry);
-    const Tensor *tensor = object_as_tensor(parse_range(arena, &chunk->range, name));
+    Arena *scratch = arena_child(arena);
+    const char *name = range_name(scratch, &chunk->range, chunk->entry);
+    const Tensor *tensor = object_as_tensor(parse_range(arena, scratch, &chunk->range, name));
     if (!tensor || tensor->flags)
         refuse("%s is not a plain dense tensor, so it cannot be cut; save it as one", name);
     if (tensor->dtype != self->dtype || !shape_equal(&tensor->shape, &self->shape))
         refuse("%s is %s %s, but %s says %s %s; these files do not belong together, so restore the right one",
                name, tensor->dtype->name, shape_text(arena, &tensor->shape), METADATA, self->dtype->name,
                shape_text(arena, &self->shape));
-    return logical_select(arena, logical_stored(arena, tensor), box);
+    const Recipe *bytes = logical_select(arena, logical_stored(scratch, tensor), box);
+    arena_clear(scratch);
+    return bytes;
 }
 
 static const Logical *lazy_chunk(Distributed *saved, const DcpEntry *entry, const DcpChunk *described,

@@ -1,0 +1,124 @@
+"""Checkpoints that are nearly all metadata: many tensors, many chunks, many tags."""
+
+import io
+import os
+import pickle
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch.distributed.checkpoint import filesystem, metadata
+
+from benchmarks.measure import MIB, collect, process_counter, size_of, timed
+from benchmarks.report import Figure, Row
+from benchmarks.workspace import Workspace, save
+from support.models import Gpt
+
+HIDDEN = 8
+KERNEL_REMEMBERS = 2  # seconds, after which it asks the daemon again
+
+
+def save_experts(root: Path, layers: int = 60, experts: int = 400, ep: int = 8) -> None:
+    """Megatron Core's files, with four tensors an expert."""
+    common = {
+        "input_layernorm.weight": [HIDDEN],
+        "self_attention.linear_proj.weight": [HIDDEN, HIDDEN],
+        "self_attention.linear_qkv.weight": [3 * HIDDEN, HIDDEN],
+        "pre_mlp_layernorm.weight": [HIDDEN],
+        "mlp.router.weight": [experts, HIDDEN],
+    }
+    expert = {"fc1.weight": [4, HIDDEN], "fc1.bias": [4], "fc2.weight": [HIDDEN, 4], "fc2.bias": [HIDDEN]}
+    layer = common | {
+        f"mlp.experts.local_experts.{number}.linear_{name}": shape
+        for number in range(experts // ep)
+        for name, shape in expert.items()
+    }
+    shapes = {"embedding.word_embeddings.weight": [32, HIDDEN]}
+    shapes |= {f"decoder.layers.{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
+    shapes |= {"decoder.final_layernorm.weight": [HIDDEN]}
+    args = Namespace(num_layers=layers, num_attention_heads=4, num_experts=experts, expert_model_parallel_size=ep)
+    vars(args).update(vocab_size=32, padded_vocab_size=32, make_vocab_size_divisible_by=8)
+    shard = {
+        "args": args,
+        "checkpoint_version": 3.0,
+        "model": {name: torch.ones(size) for name, size in shapes.items()},
+    }
+    for rank in range(ep):
+        (root / f"mp_rank_00_{rank:03d}").mkdir()
+        torch.save(shard, root / f"mp_rank_00_{rank:03d}" / "model_optim_rng.pt")
+
+
+def save_chunks(folder: Path, layers: int = 500, ranks: int = 400) -> None:
+    """A distributed checkpoint in which each rank holds one row of each matrix. A rank's chunks share their bytes."""
+    archive = io.BytesIO()
+    torch.save(torch.ones(1, HIDDEN), archive)
+    for rank in range(ranks):
+        (folder / f"__{rank}_0.distcp").write_bytes(archive.getvalue())
+    saved = metadata.Metadata({}, {}, {})
+    for layer in range(layers):
+        key = f"transformer.layers.{layer}.mlp.dense_h_to_4h.weight"
+        name, shape = f"model.{key}", torch.Size([ranks, HIDDEN])
+        chunks = [
+            metadata.ChunkStorageMetadata(torch.Size([rank, 0]), torch.Size([1, HIDDEN])) for rank in range(ranks)
+        ]
+        saved.state_dict_metadata[name] = metadata.TensorStorageMetadata(metadata.TensorProperties(), shape, chunks)
+        saved.planner_data[name] = ("model", key)
+        for rank in range(ranks):
+            place = filesystem._StorageInfo(f"__{rank}_0.distcp", 0, archive.tell())
+            saved.storage_data[metadata.MetadataIndex(name, [rank, 0], rank)] = place
+    (folder / ".metadata").write_bytes(pickle.dumps(saved))
+
+
+def save_tags(root: Path, count: int = 5000) -> None:
+    first = root / "global_step0"
+    first.mkdir()
+    save(Gpt(layers=1, hidden=HIDDEN, heads=4, vocab=16), first, 2)
+    for step in range(1, count):
+        (root / f"global_step{step}").mkdir()
+        for shard in first.iterdir():
+            os.link(shard, root / f"global_step{step}" / shard.name)
+    (root / "latest").write_text(f"global_step{count - 1}")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    save: Callable[[Path], None]
+    options: Mapping[str, object]
+
+
+CASES = [
+    Case("96,000 tensors, ep=8 to mp=4 ep=8", save_experts, {"mp": 4, "ep": 8}),
+    Case("200,000 chunks to mp=2", save_chunks, {"mp": 2, "family": "deepspeed"}),
+    Case("5,000 tags, mp=2 to 1", save_tags, {"mp": 1, "heads": 4}),
+]
+
+
+def one_round(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
+    source = workspace.saved(case.save.__name__, case.save)
+    with workspace.ckptfs() as ckptfs:
+        mounting, mount = timed(lambda: ckptfs.mount(source, **case.options))
+        yield "mount", mounting
+        yield "listing", timed(lambda: size_of(mount.path))[0]
+        time.sleep(KERNEL_REMEMBERS)
+        yield "again", timed(lambda: size_of(mount.path))[0]
+        yield "memory", process_counter(mount.daemon.pid, "status", "VmHWM") * 1024
+
+
+def measure(case: Case, workspace: Workspace) -> Row:
+    samples = collect(workspace.rounds, lambda: one_round(case, workspace))
+    return {
+        "Work": case.name,
+        "Mount": Figure(median(samples["mount"]), " s"),
+        "Then `ls -lR`": Figure(median(samples["listing"]), " s"),
+        "Again": Figure(median(samples["again"]), " s"),
+        "Peak memory": Figure(max(samples["memory"]) / MIB, " MiB", at_most=256),
+    }
+
+
+def run(workspace: Workspace, only: str) -> list[Row]:
+    return [measure(case, workspace) for case in CASES if only in case.name.lower()]
