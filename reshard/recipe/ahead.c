@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "reshard/recipe/worker.h"
 
@@ -15,7 +16,8 @@ enum {
     JOBS = 4,
     SWEEPS = 16,
     GLANCE = 64 << 10, /* the least that Linux reads around a page fault */
-    LEAST_GLANCES = 6,
+    NEXT_GLANCES = 4,  /* fetched for each one that is seen */
+    LEAST_GLANCES = 6, /* before the gaps between them are fetched */
     FURTHEST_SWEEP = 256 << 20,
 };
 
@@ -34,6 +36,7 @@ typedef struct {
     const Recipe *recipe;
     size_t glances; /* reads that each lay beyond all earlier ones, with a gap */
     uint64_t furthest;
+    uint64_t glanced_to; /* by us, ahead of the reader */
     uint64_t fetched_to;
     uint64_t credit; /* bytes that may yet be fetched */
 } Sweep;
@@ -134,23 +137,62 @@ static Sweep *find_sweep(Ahead *ahead, const Recipe *recipe)
     return oldest;
 }
 
-Range ahead_sweep(Ahead *ahead, Range range)
+/* The starts of the next few tensors, which are the parts of the file's recipe. */
+typedef struct {
+    uint64_t position;
+    uint64_t starts[NEXT_GLANCES];
+    size_t count;
+} Glances;
+
+static bool add_glance(void *context, Range part, double share)
 {
-    Range gaps = {range.of, 0, 0};
+    (void)share;
+    Glances *next = context;
+    next->position += part.size;
+    if (part.size >= GLANCE)
+        next->starts[next->count++] = next->position;
+    return next->count < NEXT_GLANCES;
+}
+
+static Glances next_glances(Sweep *sweep)
+{
+    Glances next = {.position = MAX(sweep->glanced_to, sweep->furthest)};
+    range_inputs((Range){sweep->recipe, next.position, sweep->recipe->size - next.position}, add_glance,
+                 &next);
+    sweep->glanced_to = next.position;
+    return next;
+}
+
+static Range next_gaps(Sweep *sweep)
+{
+    Range gaps = {sweep->recipe, sweep->fetched_to, MIN(sweep->furthest - sweep->fetched_to, sweep->credit)};
+    if (sweep->glances < LEAST_GLANCES || gaps.size < 4 * BAND)
+        gaps.size = 0;
+    sweep->fetched_to += gaps.size;
+    sweep->credit -= gaps.size;
+    return gaps;
+}
+
+void ahead_sweep(Ahead *ahead, Reading *reading, Range range)
+{
     if (range.size < GLANCE)
-        return gaps;
+        return;
     pthread_mutex_lock(&ahead->lock);
     Sweep *sweep = find_sweep(ahead, range.of);
-    if (range.offset > sweep->furthest + BAND && !sweep->glances++)
+    bool is_glance = range.offset > sweep->furthest + BAND;
+    if (is_glance && !sweep->glances++)
         sweep->fetched_to = range.offset;
     sweep->furthest = MAX(sweep->furthest, range.offset + range.size);
     sweep->credit = MIN(sweep->credit + range.size, FURTHEST_SWEEP);
-    uint64_t size = MIN(sweep->furthest - sweep->fetched_to, sweep->credit);
-    if (sweep->glances >= LEAST_GLANCES && size >= 4 * BAND) {
-        gaps = (Range){range.of, sweep->fetched_to, size};
-        sweep->fetched_to += size;
-        sweep->credit -= size;
-    }
+    Glances next = is_glance && sweep->glances > 1 ? next_glances(sweep) : (Glances){0};
+    Range gaps = next_gaps(sweep);
     pthread_mutex_unlock(&ahead->lock);
-    return gaps;
+
+    for (size_t i = 0; i < next.count; i++) {
+        /* A fault reads as much before its page as after, and starts at a page's boundary. */
+        uint64_t reach = range.size / 2 + (uint64_t)getpagesize();
+        uint64_t start = next.starts[i] - MIN(reach, next.starts[i]);
+        range_prefetch(reading, (Range){range.of, start, MIN(2 * reach, range.of->size - start)});
+    }
+    range_prefetch(reading, gaps);
 }

@@ -14,5 +14,6 @@ void ahead_close(Ahead *ahead); /* accepts NULL */
  * the reader has its bytes. */
 Range ahead_notice(Ahead *ahead, Reading *reading, Range range);
 
-/* Call it after reading this range of a file. Returns what to prefetch of the gaps between earlier reads. */
-Range ahead_sweep(Ahead *ahead, Range range);
+/* Call it after reading this range of a file. If the reader goes from tensor to tensor, it prefetches the
+ * starts of the next ones, and the gaps between the earlier ones. */
+void ahead_sweep(Ahead *ahead, Reading *reading, Range range);
