@@ -3,20 +3,17 @@
 import json
 import re
 import subprocess
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import gguf
 import numpy as np
 
-from support.mounts import REPOSITORY
+from support.conda import conda_prefix
 
 
-@cache
 def program(tool):
-    folder = subprocess.run([REPOSITORY / "scripts/llama-cpp"], stdout=subprocess.PIPE, text=True, check=True).stdout
-    return Path(folder.strip()) / f"llama-{tool}"
+    return conda_prefix("llama.cpp") / f"bin/llama-{tool}"
 
 
 def run(tool, *words, text=""):
