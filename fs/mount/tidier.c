@@ -13,8 +13,7 @@ static bool await_turn(Tidier *tidier)
     clock_gettime(CLOCK_MONOTONIC, &due);
     due.tv_sec += TIDY_SECONDS;
     pthread_mutex_lock(&tidier->lock);
-    while (tidier->running &&
-           pthread_cond_clockwait(&tidier->stopped, &tidier->lock, CLOCK_MONOTONIC, &due) != ETIMEDOUT)
+    while (tidier->running && pthread_cond_timedwait(&tidier->stopped, &tidier->lock, &due) != ETIMEDOUT)
         continue;
     bool running = tidier->running;
     pthread_mutex_unlock(&tidier->lock);
@@ -31,7 +30,12 @@ static void *tidy(void *argument)
 
 void tidier_start(Tidier *tidier, Engine *engine)
 {
-    *tidier = (Tidier){engine, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, .running = true};
+    *tidier = (Tidier){engine, PTHREAD_MUTEX_INITIALIZER, .running = true};
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&tidier->stopped, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     if (!thread_start(&tidier->thread, tidy, tidier))
         tidier->running = false;
 }
