@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from support.models import Gpt, shard_name
-from support.mounts import contents, listing
+from support.mounts import PATIENCE, contents, listing
 
 MODEL = Gpt(layers=1)
 OTHER = Gpt(layers=2, seed=1)
@@ -80,6 +81,14 @@ def test_inode_numbers_and_times_are_steady(ckptfs, source):
     assert all(entry.inode() == entry.stat().st_ino for entry in os.scandir(views / "mp4" / TAG))
 
 
+def test_asking_for_a_birth_time_is_answered(ckptfs, source):
+    shard = ckptfs.mount(source, mp=1) / SHARD
+    # Unanswered, it could not be killed, so nothing may wait for it until the mount is gone.
+    stat = subprocess.Popen(["stat", "--cached=never", "--format=%W %s", shard], stdout=subprocess.PIPE, text=True)
+    assert stat.wait(PATIENCE) == 0
+    assert stat.communicate()[0] == f"0 {shard.stat().st_size}\n"
+
+
 def test_without_save_it_is_read_only(ckptfs, source):
     mount = ckptfs.mount(source, mp=1, rw=True)
     for change in ((mount / "new").touch, (mount / "latest").unlink, lambda: (mount / "latest").write_text("")):
@@ -111,6 +120,23 @@ def test_cached_io_allows_shared_mappings_and_reads_once(ckptfs, source):
         served = mount.stats()["bytes_served"]
         assert (mount / SHARD).read_bytes() == expected
     assert mount.stats()["bytes_served"] == served
+
+
+def test_direct_io_allows_shared_mappings_where_libfuse_and_linux_do(ckptfs, source):
+    def version(text):
+        return tuple(map(int, re.match(r"(\d+)\.(\d+)", text).groups()))
+
+    libfuse = version(ckptfs.run("--version").stdout.split()[-1])
+    mount = ckptfs.mount(source, mp=1, io="direct")
+    expected = (mount / SHARD).read_bytes()
+    with open(mount / SHARD, "rb") as file:
+        if libfuse >= (3, 17) and version(os.uname().release) >= (6, 6):
+            with mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED, mmap.PROT_READ) as mapped:
+                assert mapped[:] == expected
+        else:
+            with pytest.raises(OSError) as failure:
+                mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED, mmap.PROT_READ)
+            assert failure.value.errno == errno.ENODEV
 
 
 def test_a_large_folder_lists_whole(ckptfs, source):
