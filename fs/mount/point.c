@@ -2,11 +2,10 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/vfs.h>
 
+#include "fs/base/fusermount.h"
 #include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 
@@ -14,9 +13,10 @@
 #define FUSE_SUPER_MAGIC 0x65735546
 #endif
 
-static const char *unmount_program(void)
+static bool advise_unmount(const char *path, int code, const char *advice, Error *error)
 {
-    return geteuid() ? "fusermount3 -u" : "umount";
+    return error_set(error, code, "%s %s: %s%s %s", path, advice, geteuid() ? fusermount_name() : "umount",
+                     geteuid() ? " -u" : "", path);
 }
 
 static bool is_mount_root(const char *path, const struct stat *folder)
@@ -33,8 +33,8 @@ bool point_resolve(char out[PATH_MAX], const char *path, Error *error)
     struct stat folder;
     if (statfs(path, &system) || stat(path, &folder) || !realpath(path, out)) {
         if (errno == ENOTCONN || errno == ECONNABORTED)
-            return error_set(error, errno, "%s is a dead mount, whose daemon has ended; clear it with: %s %s",
-                             path, unmount_program(), path);
+            return advise_unmount(path, errno, "is a dead mount, whose daemon has ended; clear it with",
+                                  error);
         if (errno == ENOENT)
             return error_set(error, errno, "the mount point %s does not exist; create it with mkdir", path);
         return error_from_errno(error, "cannot use the mount point %s", path);
@@ -42,23 +42,9 @@ bool point_resolve(char out[PATH_MAX], const char *path, Error *error)
     if (!S_ISDIR(folder.st_mode))
         return error_set(error, ENOTDIR, "the mount point %s is not a folder", path);
     if (system.f_type == FUSE_SUPER_MAGIC && is_mount_root(out, &folder))
-        return error_set(error, EBUSY, "%s is busy, already mounted on; choose another folder, or run: %s %s",
-                         path, unmount_program(), path);
+        return advise_unmount(path, EBUSY, "is busy, already mounted on; choose another folder, or run",
+                              error);
     return true;
-}
-
-static bool has_fusermount(void)
-{
-    const char *path = getenv("PATH");
-    char folders[PATH_MAX];
-    snprintf(folders, sizeof folders, "/usr/bin:%s", path ? path : "/bin");
-    char *rest;
-    for (char *folder = strtok_r(folders, ":", &rest); folder; folder = strtok_r(NULL, ":", &rest)) {
-        char program[PATH_MAX];
-        if (pathname_join(program, folder, "fusermount3", &(Error){0}) && !access(program, X_OK))
-            return true;
-    }
-    return false;
 }
 
 /* Returns NULL if nothing more is known than what libfuse has printed. */
@@ -72,7 +58,7 @@ static const char *likely_cause(const char *point, bool for_others)
         return "there is no /dev/fuse; run 'modprobe fuse', or start the container with --device /dev/fuse";
     if (!geteuid())
         return "mounting seems not to be permitted here; a container needs --cap-add SYS_ADMIN";
-    if (!has_fusermount())
+    if (!fusermount_is_reachable())
         return "fusermount3 is not installed; it is in the package fuse3";
     if (access(point, W_OK))
         return "a mount point must be writable by the user who mounts; choose a folder of your own";

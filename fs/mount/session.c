@@ -7,10 +7,12 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "fs/base/fusermount.h"
 #include "fs/base/pathname.h"
 #include "fs/cli/setup.h"
 #include "fs/mount/operations.h"
 #include "fs/mount/point.h"
+#include "fs/mount/statx.h"
 #include "fs/mount/tidier.h"
 #include "reshard/base/address_space.h"
 
@@ -95,8 +97,9 @@ static bool attach(Session *session, const char *source, const char *point, Erro
     session->handles_signals = session->fuse && !fuse_set_signal_handlers(session->fuse);
     if (!session->handles_signals)
         return error_set(error, EINVAL, "cannot set up a FUSE session");
-    return !fuse_session_mount(session->fuse, point) ||
-           point_explain_failure(point, serves_others(options), error);
+    if (fuse_session_mount(session->fuse, point))
+        return point_explain_failure(point, serves_others(options), error);
+    return statx_decline(session->fuse) || error_set(error, ENOMEM, "out of memory");
 }
 
 /* The daemon would wait for itself if a path that it opens led through its own mount. */
@@ -167,6 +170,7 @@ Session *session_open(const char *source, const char *point, const Options *opti
     }
     session->handles = (Handles){.lock = PTHREAD_MUTEX_INITIALIZER, .loads.lock = PTHREAD_MUTEX_INITIALIZER};
     session->mount = (Mount){.options = options, .handles = &session->handles};
+    fusermount_make_reachable(); /* before any thread starts */
     char name[PATH_MAX];
     if (prepare(session, source, point, error) && count_threads(session, error) &&
         pathname_resolve(name, source, error) && attach(session, name, point, error))

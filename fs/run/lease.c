@@ -9,6 +9,7 @@
 #include <sys/vfs.h>
 #include <sys/wait.h>
 
+#include "fs/base/fusermount.h"
 #include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/base/thread.h"
@@ -43,7 +44,7 @@ static bool unmount(const char *point, bool lazily)
         return true;
     if (errno != EPERM)
         return false;
-    char *words[] = {"fusermount3", lazily ? "-uqz" : "-uq", "--", (char *)point, NULL};
+    char *words[] = {(char *)fusermount_name(), lazily ? "-uqz" : "-uq", "--", (char *)point, NULL};
     pid_t child;
     int status;
     return !posix_spawnp(&child, words[0], NULL, NULL, words, environ) &&
