@@ -12,8 +12,8 @@
 #include "fs/save/change.h"
 #include "fs/save/copy_up.h"
 
-/* Loaders map safetensors and GGUF files. A direct file cannot be mapped shared, as llama.cpp does it, and
- * each new private mapping of one throws away the pages of all the others. */
+/* Loaders map safetensors and GGUF files. Before libfuse 3.17 a direct file cannot be mapped shared, as
+ * llama.cpp does it, and each new mapping of one throws away the pages of all the others. */
 static bool is_read_directly(const Mount *mount, Node *node)
 {
     if (mount->options->io != IO_AUTO)
@@ -104,8 +104,9 @@ static bool reply_pieces(void *context, const struct iovec *pieces, int count, E
     if (!result)
         return true;
     stats.bytes_served -= reply->size;
-    return result == -EFAULT ? error_set(error, EIO, "a source file was cut short while it was being read")
-                             : fail(error, -result);
+    return result == -EFAULT
+               ? error_set(error, EIO, "a source file was cut short, or its storage failed, during a read")
+               : fail(error, -result);
 }
 
 /* How many of `size` bytes at `offset` a file of `length` has. */
