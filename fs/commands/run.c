@@ -10,6 +10,7 @@
 #include "fs/base/scope.h"
 #include "fs/cli/detach.h"
 #include "fs/commands/commands.h"
+#include "fs/mount/head_start.h"
 #include "fs/mount/session.h"
 #include "fs/run/lease.h"
 #include "fs/run/program.h"
@@ -130,6 +131,10 @@ static int run_run(Call *call)
         command_refuse(&error);
     } else if (!must_mount || start_daemon(&run)) {
         lease_admit(&run.lease);
+        /* A lone process may be a launcher, whose ranks are not known. */
+        Ranks ranks;
+        if (ranks_from_environment(&ranks, &error) && ranks.size > 1)
+            head_start_ask(run.lease.point, ranks);
         status = program_run(call->program);
         if (status)
             show_errors(&run.lease);

@@ -5,10 +5,11 @@
 
 #include "fs/mount/lookup.h"
 
-void add_name_operations(struct fuse_lowlevel_ops *operations);  /* look-ups, attributes, listings */
-void add_xattr_operations(struct fuse_lowlevel_ops *operations); /* extended attributes */
-void add_read_operations(struct fuse_lowlevel_ops *operations);  /* open and read */
-void add_write_operations(struct fuse_lowlevel_ops *operations); /* only with save= */
+void add_name_operations(struct fuse_lowlevel_ops *operations);       /* look-ups, attributes, listings */
+void add_xattr_operations(struct fuse_lowlevel_ops *operations);      /* extended attributes */
+void add_read_operations(struct fuse_lowlevel_ops *operations);       /* open and read */
+void add_write_operations(struct fuse_lowlevel_ops *operations);      /* only with save= */
+void add_head_start_operations(struct fuse_lowlevel_ops *operations); /* see head_start.h */
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): node ids and file handles are addresses. */
 static inline Handle *handle_of(const struct fuse_file_info *file)

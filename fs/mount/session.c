@@ -88,6 +88,7 @@ static bool attach(Session *session, const char *source, const char *point, Erro
         add_name_operations(&operations);
         add_xattr_operations(&operations);
         add_read_operations(&operations);
+        add_head_start_operations(&operations);
         if (options->save)
             add_write_operations(&operations);
         session->fuse = fuse_session_new(&arguments, &operations, sizeof operations, &session->mount);

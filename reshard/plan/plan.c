@@ -29,6 +29,19 @@ VirtualFile *plan_add_shard(Plan *plan, const char *path, Build *build, const vo
     return &plan->files.items[plan->files.count - 1];
 }
 
+/* Megatron-LM and DeepSpeed both number tensor-parallel ranks fastest, then data-parallel ranks (and among
+ * these, expert ranks), then stages. */
+bool file_is_loaded_by(const VirtualFile *file, int rank, int ranks)
+{
+    const Grid *sizes = &file->plan->sizes;
+    if (file->loaded_by == LOADED_BY_UNKNOWN || ranks % (sizes->mp * sizes->pp))
+        return false;
+    int in_stage = ranks / sizes->pp;
+    int dp = rank % in_stage / sizes->mp;
+    return file->place.mp == rank % sizes->mp && file->place.pp == rank / in_stage &&
+           (file->loaded_by == LOADED_BY_PLACE ? file->place.dp == dp : file->place.ep == dp % sizes->ep);
+}
+
 void plan_notice(Plan *plan, const char *format, ...)
 {
     char text[1024];

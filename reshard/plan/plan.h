@@ -14,12 +14,20 @@ typedef struct VirtualFile VirtualFile;
 /* Lays out a file. Runs on any thread, so it only reads the plan. */
 typedef const Recipe *Build(Arena *arena, const VirtualFile *file);
 
+/* Which of a job's processes load a file. */
+typedef enum {
+    LOADED_BY_UNKNOWN,
+    LOADED_BY_PLACE,   /* the one at its `place` */
+    LOADED_BY_REPLICAS /* those at its `place` on any data-parallel rank */
+} LoadedBy;
+
 struct VirtualFile {
     const char *path; /* relative to the checkpoint's folder; "../name" stands in for a file above it */
 
     Build *build;
     const void *subject; /* for `build` */
     Grid place;          /* likewise: the rank it is for */
+    LoadedBy loaded_by;
 
     const char *rank;   /* that place, for people; NULL unless it is a shard */
     Strings sources;    /* names of the files it is made from; if empty, all the checkpoint's */
@@ -83,6 +91,9 @@ const Logical *plan_state_piece(Arena *arena, const Plan *plan, const Param *par
                                 int rank);
 /* The shape of both. */
 Shape plan_piece_shape(const Plan *plan, const Param *param, int rank);
+
+/* Whether process `rank` of a job of `ranks` is known to load the file. */
+bool file_is_loaded_by(const VirtualFile *file, int rank, int ranks);
 
 /* ---- For the stages of planning, and for writers ---- */
 

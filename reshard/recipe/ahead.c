@@ -14,6 +14,8 @@ enum {
     FURTHEST_WORK = 4 << 20,
     FEW_READERS = 4, /* with more the cores are busy, and early results are overwritten before their use */
     JOBS = 4,
+    PREPARED_FILES = 256,
+    ZIP_TAIL = 128, /* reaches past the end records, into the directory */
     SWEEPS = 16,
     GLANCE = 64 << 10, /* the least that Linux reads around a page fault */
     NEXT_GLANCES = 4,  /* fetched for each one that is seen */
@@ -42,7 +44,9 @@ typedef struct {
 } Sweep;
 
 struct Ahead {
+    Runtime *runtime;
     Worker *worker;
+    Worker *preparer; /* started on first use, under the lock */
     pthread_mutex_t lock;
     uint64_t turn;
     Stream streams[STREAMS];
@@ -57,6 +61,7 @@ Ahead *ahead_open(Runtime *runtime, Error *error)
         error_set(error, ENOMEM, "out of memory");
         return NULL;
     }
+    ahead->runtime = runtime;
     pthread_mutex_init(&ahead->lock, NULL);
     ahead->worker = worker_open(runtime, JOBS, false, error);
     if (ahead->worker)
@@ -69,6 +74,7 @@ void ahead_close(Ahead *ahead)
 {
     if (!ahead)
         return;
+    worker_close(ahead->preparer);
     worker_close(ahead->worker);
     pthread_mutex_destroy(&ahead->lock);
     free(ahead);
@@ -195,4 +201,23 @@ void ahead_sweep(Ahead *ahead, Reading *reading, Range range)
         range_prefetch(reading, (Range){range.of, start, MIN(2 * reach, range.of->size - start)});
     }
     range_prefetch(reading, gaps);
+}
+
+static void read_tail(Reading *reading, Range tail)
+{
+    char bytes[ZIP_TAIL];
+    reading->uses_cache = true;
+    range_copy(reading, tail, bytes);
+}
+
+void ahead_prepare(Ahead *ahead, const Readable *what)
+{
+    pthread_mutex_lock(&ahead->lock);
+    if (!ahead->preparer)
+        ahead->preparer = worker_open(ahead->runtime, PREPARED_FILES, false, &(Error){0});
+    Worker *preparer = ahead->preparer;
+    pthread_mutex_unlock(&ahead->lock);
+    uint64_t size = MIN(what->recipe->size, ZIP_TAIL);
+    if (preparer)
+        worker_add(preparer, what, read_tail, (Range){what->recipe, what->recipe->size - size, size});
 }

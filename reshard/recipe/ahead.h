@@ -17,3 +17,6 @@ Range ahead_notice(Ahead *ahead, Reading *reading, Range range);
 /* Call it after reading this range of a file. If the reader goes from tensor to tensor, it prefetches the
  * starts of the next ones, and the gaps between the earlier ones. */
 void ahead_sweep(Ahead *ahead, Reading *reading, Range range);
+
+/* See recipe_prepare(). */
+void ahead_prepare(Ahead *ahead, const Readable *what);

@@ -53,6 +53,11 @@ bool recipe_copy(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     return reading_end(&reading, range_copy(&reading, range, out));
 }
 
+void recipe_prepare(Runtime *runtime, const Readable *what)
+{
+    ahead_prepare(runtime->ahead, what);
+}
+
 void recipe_expect(const Recipe *recipe, uint64_t offset, size_t size)
 {
     require_range(recipe, offset, size);

@@ -64,3 +64,7 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
 /* The same, into memory. */
 bool recipe_copy(Runtime *runtime, const Readable *what, uint64_t offset, size_t size, void *out,
                  Error *error);
+
+/* Starts in the background what the first reader of a zip archive waits for: the pass that finds its CRCs. A
+ * failure is left for that reader to meet. */
+void recipe_prepare(Runtime *runtime, const Readable *what);

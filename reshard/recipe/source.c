@@ -258,10 +258,11 @@ void source_populate(const Source *source, uint64_t offset, uint64_t size)
 {
 #ifdef MADV_POPULATE_READ
     uint64_t skew = offset % (uint64_t)getpagesize();
-    madvise((char *)mapping_bytes(source->mapping) + offset - skew, skew + size, MADV_POPULATE_READ);
-#else
-    source_prefetch(source, offset, size);
+    if (!madvise((char *)mapping_bytes(source->mapping) + offset - skew, skew + size, MADV_POPULATE_READ) ||
+        errno != EINVAL)
+        return;
 #endif
+    source_prefetch(source, offset, size); /* before Linux 5.14 */
 }
 
 bool source_is_settled(const Source *source)

@@ -48,10 +48,11 @@ static void run_task(void *context, size_t index)
         return;
     Error error;
     Reading reading = {.runtime = run->parent->runtime, .what = run->parent->what, .error = &error};
+    reading.interrupted = run->parent->interrupted;
     size_t last = index + kernel_thread_count() + TASKS_AHEAD;
     for (size_t ahead = index ? last : 0; ahead <= last && ahead < run->tasks->count; ahead++)
         run->prefetch(&reading, task_segment(run->tasks, ahead));
-    bool ok = run->work(run->context, &reading, task_segment(run->tasks, index));
+    bool ok = reading_goes_on(&reading) && run->work(run->context, &reading, task_segment(run->tasks, index));
     if (!reading_end(&reading, ok) && !atomic_exchange(&run->failed, true))
         *run->parent->error = error;
 }

@@ -187,6 +187,28 @@ Entry *engine_stat(Engine *engine, const View *view, const char *path, Origin *o
 }
 
 typedef struct {
+    int rank, ranks;
+    void (*each)(void *context, const Entry *entry);
+    void *context;
+} RankSearch;
+
+static void find_files_of_rank(Request *request, void *context)
+{
+    const RankSearch *search = context;
+    const Presentation *presentation = tree_present(request, tree_newest_scan(request));
+    FOR_EACH(virtual, presentation->virtuals)
+        if ((*virtual)->file && file_is_loaded_by((*virtual)->file, search->rank, search->ranks))
+            search->each(search->context,
+                         tree_entry(request, &(Target){.presentation = presentation, .virtual = *virtual}));
+}
+
+bool engine_files_of_rank(Engine *engine, const View *view, int rank, int ranks,
+                          void (*each)(void *context, const Entry *entry), void *context, Error *error)
+{
+    return request_run(engine, view, find_files_of_rank, &(RankSearch){rank, ranks, each, context}, error);
+}
+
+typedef struct {
     const char *path;
     Fingerprint *fingerprint;
 } Sampling;

@@ -66,6 +66,10 @@ void entry_release(Entry *entry); /* accepts NULL */
  * generation. Look-ups in a large tag do this only now and then, so call it on each open. */
 bool entry_is_current(Entry *entry);
 
+/* Calls `each` for the newest tag's files that process `rank` of a job of `ranks` is known to load. */
+bool engine_files_of_rank(Engine *engine, const View *view, int rank, int ranks,
+                          void (*each)(void *context, const Entry *entry), void *context, Error *error);
+
 /* The save that a file is made from, and where the view shows that save. */
 typedef struct {
     const char *tag;     /* lasts as long as the entry; NULL, like all else, unless a plan makes the file */

@@ -1,5 +1,8 @@
 """First loads with nothing in the page cache: from the disk, and from storage that is slow to answer."""
 
+import os
+import subprocess
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
@@ -9,8 +12,10 @@ from benchmarks.measure import collect, evict, size_of, storage_bytes, timed
 from benchmarks.report import Figure, Row
 from benchmarks.workspace import HEADS, Workspace
 from support.mirror import Mirror
+from support.mounts import BINARY
 
 LATENCY_MS = 2
+START_UP_SECONDS = 2  # about what importing torch takes
 
 Round = Callable[[Case, Workspace], Iterator[tuple[str, float]]]
 
@@ -22,12 +27,29 @@ def first_load(case: Case, workspace: Workspace, source: Path) -> tuple[float, i
         return mounting + case.load_files(mount), storage_bytes(mount.daemon.pid)
 
 
+def load_under_run(case: Case, workspace: Workspace, source: Path) -> float:
+    """As rank 0 of a job under `ckptfs run`, without the time that the job takes to start."""
+    with workspace.ckptfs() as ckptfs:
+        options = ckptfs.options(mp=case.mp, heads=HEADS)
+        command = [BINARY, "run", source, *options, "--", "sh", "-c", "echo {}; cat"]
+        rank = os.environ | {"RANK": "0", "WORLD_SIZE": "2"}
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=rank
+        ) as job:
+            mounting, point = timed(lambda: job.stdout and job.stdout.readline().strip())
+            time.sleep(START_UP_SECONDS)
+            return mounting + case.load_files(Path(str(point)))
+
+
 def from_disk(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
     real, source = workspace.checkpoint(case.mp), case.source(workspace)
     evict(real)
     yield "real", case.load_files(real)
     evict(source)
     yield from zip(("first", "fetched"), first_load(case, workspace, source))
+    if case.mp == 1:
+        evict(source)
+        yield "run", load_under_run(case, workspace, source)
 
 
 def from_afar(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
@@ -41,12 +63,15 @@ def from_afar(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
 def measure(name: str, case: Case, one_round: Round, workspace: Workspace) -> Row:
     samples = collect(workspace.rounds, lambda: one_round(case, workspace))
     real = median(samples["real"])
-    return {
+    row: Row = {
         "Work": name,
         "Real files": Figure(real, " s"),
         "Cold / real": Figure(median(samples["first"]) / real, at_most=1.3),
         "Fetched / source": Figure(max(samples["fetched"]) / size_of(case.source(workspace)), at_most=1.01),
     }
+    if "run" in samples:
+        row["Under `ckptfs run` / real"] = Figure(median(samples["run"]) / real)
+    return row
 
 
 def run(workspace: Workspace, only: str) -> list[Row]:

@@ -6,12 +6,16 @@ import select
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
 from fs.machine import NOBODY, as_user, needs_root, private_machine
+from layout.megatron_models import Job, Megatron
+from optimizer import made_up
 from support.models import Gpt, shard_name
 from support.mounts import BINARY, PATIENCE, is_mounted
 
@@ -72,6 +76,49 @@ def test_gives_the_folder_and_the_exit_status(start, source, leases, tmp_path):
     assert start("sh", "-c", script, "sh", "--load={},{}", tmp_path / "copy", mp=3).wait(PATIENCE) == 7
     MODEL.assert_shards(tmp_path / "copy", 3)
     assert leases.stat().st_mode & 0o777 == 0o700 and not daemons(source)
+
+
+def save_experts(folder):
+    Megatron(names="te", layers=2, experts=6).save(folder, Job())
+    return {"mp": 2, "pp": 2, "ep": 2}
+
+
+def save_zero(folder):
+    made_up.save(folder, made_up.Training().zero_files(1, 2))
+    return {"mp": 2, "dp": 3, "heads": 12, "vocab": 90, "vocab_multiple": 4}
+
+
+@pytest.mark.parametrize(
+    ("save", "rank", "ranks", "own"),
+    [
+        (save_experts, 13, 16, ["mp_rank_01_001_000/model_optim_rng.pt"]),
+        (save_experts, 2, 8, ["mp_rank_00_000_001/model_optim_rng.pt"]),
+        (save_zero, 3, 6, [shard_name(1), "zero_pp_rank_1_mp_rank_01_optim_states.pt"]),
+    ],
+)
+def test_the_crcs_of_a_ranks_files_are_found_before_it_reads(ckptfs, leases, tmp_path, save, rank, ranks, own):
+    def bytes_read(point):
+        return json.loads((point / ".ckptfs/stats.json").read_text())["source_bytes_read"]
+
+    def list_records(point):
+        for name in own:
+            (path,) = point.rglob(name)
+            assert ZipFile(path).namelist()
+        return bytes_read(point)
+
+    options = save(tmp_path / "saved") | {"cache": "off"}
+    with ckptfs.mount(tmp_path / "saved", **options) as control:
+        idle, needed = bytes_read(control.path), list_records(control.path)
+    assert needed > idle
+
+    command = [BINARY, "run", tmp_path / "saved", *ckptfs.options(**options), "--", "sh", "-c", "echo {}; cat"]
+    launcher = os.environ | {"RANK": str(rank), "WORLD_SIZE": str(ranks)}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=launcher) as run:
+        point, deadline = point_of(run), time.monotonic() + PATIENCE
+        while bytes_read(point) < needed * 0.9:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert list_records(point) == pytest.approx(needed, rel=0.1)
 
 
 def test_failures(start, source):

@@ -152,6 +152,7 @@ static void add_kind(Plan *plan, const RankFiles *files, const DType *dtype)
                             .build = is_cut ? build_cut : build_unchanged,
                             .subject = output,
                             .place = {.dp = rank},
+                            .loaded_by = LOADED_BY_PLACE,
                             .rank = arena_printf(plan->arena, "dp=%d", rank)};
         if (!is_cut)
             PUSH(plan->arena, file.sources, source_name(files->sources[rank % files->ranks]));

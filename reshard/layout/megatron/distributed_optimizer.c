@@ -355,11 +355,13 @@ void megatron_distributed_add_files(Plan *plan, const DistribOptim *distributed,
     const void *subject = virtual_stages
                               ? (const void *)plan_contents(plan, distributed, place.pp, virtual_stages)
                               : distributed->sets[place.pp * plan->sizes.ep + place.ep];
+    place.dp = place.ep; /* the first rank with these experts loads the file, and scatters it */
     for (place.mp = 0; place.mp < plan->sizes.mp; place.mp++)
         plan_add(plan, (VirtualFile){
                            .path = path_join(arena, megatron_folder(arena, &plan->sizes, &place), FILE_NAME),
                            .build = virtual_stages ? build_state : build_copy,
                            .subject = subject,
                            .place = place,
+                           .loaded_by = LOADED_BY_PLACE,
                            .rank = megatron_place_text(arena, &plan->sizes, &place)});
 }

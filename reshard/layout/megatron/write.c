@@ -86,6 +86,7 @@ static void add_shards(Plan *plan, const Contents *contents, Grid place)
                                      .build = build_shard,
                                      .subject = contents,
                                      .place = place,
+                                     .loaded_by = LOADED_BY_REPLICAS,
                                      .rank = megatron_place_text(arena, &plan->sizes, &place)});
     }
 }

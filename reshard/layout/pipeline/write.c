@@ -81,6 +81,7 @@ static void add_engine_files(Plan *plan, const Pipeline *pipeline)
                                          .build = build_engine_file,
                                          .subject = stage,
                                          .place = {.mp = rank, .pp = index},
+                                         .loaded_by = LOADED_BY_REPLICAS,
                                          .rank = arena_printf(arena, "mp=%d,pp=%d", rank, index)});
     }
 }

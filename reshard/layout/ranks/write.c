@@ -108,7 +108,7 @@ static void add_rank_files(Plan *plan)
     Strings located = {0};
     for (int rank = 0; rank < plan->sizes.mp; rank++) {
         const char *name = match_renumber(arena, &templates->name, "rank", rank);
-        plan_add_shard(plan, name, build_shard, contents, rank);
+        plan_add_shard(plan, name, build_shard, contents, rank)->loaded_by = LOADED_BY_REPLICAS;
         PUSH(arena, located, path_join(arena, plan->location, name));
     }
     companions_add_files(plan, templates->companions);

@@ -194,6 +194,7 @@ const StagePlan *zero_plan(Plan *plan, const OptimizerTarget *target, int index)
                                    .build = build_zero_file,
                                    .subject = stage,
                                    .place = {.mp = rank, .pp = index, .dp = dp},
+                                   .loaded_by = LOADED_BY_PLACE,
                                    .rank = arena_printf(plan->arena, "mp=%d%s,dp=%d", rank, of_stage, dp)});
     return stage;
 }

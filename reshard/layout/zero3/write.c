@@ -72,6 +72,7 @@ static void add_zero3_files(Plan *plan)
                                          .build = build_model_file,
                                          .subject = optimizer,
                                          .place = {.mp = rank, .dp = dp},
+                                         .loaded_by = LOADED_BY_PLACE,
                                          .rank = arena_printf(arena, "mp=%d,dp=%d", rank, dp)});
 }
 
