@@ -131,7 +131,9 @@ static Object *get_named(const Object *object, const char *name, size_t size)
 {
     Key key = {.text = name, .size = size};
     Object *value = value_of(find_member(object, key));
-    return value ? value : value_of(find_member(holder_of(object, key), key));
+    for (int slots = 0; !value && slots < 2; slots++)
+        value = value_of(find_member(attributes_of(object, slots), key));
+    return value;
 }
 
 Object *object_get(const Object *object, const char *key)

@@ -76,7 +76,8 @@ static const Family *choose_target(Arena *arena, const Catalog *catalog, const M
     size_t nearest = SIZE_MAX;
     FOR_EACH(family, catalog->targets)
         FOR_EACH(entry, (*family)->variants) {
-            if (strcmp((*family)->target.as, as) != 0)
+            /* Reading a variant takes time, and none can be better than this. */
+            if (strcmp((*family)->target.as, as) != 0 || (!fewest && !nearest))
                 break;
             const Family *variant = variant_family(entry);
             size_t count = count_differences(scratch, variant, canonical);

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -244,14 +245,27 @@ static void advise(const Source *source, uint64_t at, uint64_t end, uint64_t ste
     }
 }
 
+/* False also where the file system cannot say, as on FUSE. */
+static bool is_in_page_cache(const Source *source, uint64_t offset)
+{
+    char byte;
+    return source->fd >= 0 &&
+           preadv2(source->fd, &(struct iovec){&byte, 1}, 1, (off_t)offset, RWF_NOWAIT) == 1;
+}
+
 /* Linux cuts a request down to the device's read-ahead. Long ones are tried first; the short ones fetch what
- * is left. */
+ * is left. It looks up every page of a request, so a step whose middle is cached already is left out. */
 void source_prefetch(const Source *source, uint64_t offset, uint64_t size)
 {
-    uint64_t start = offset - offset % (uint64_t)getpagesize();
-    if (size > SHORT_STEP)
-        advise(source, start, offset + size, LONG_STEP);
-    advise(source, start, offset + size, SHORT_STEP);
+    uint64_t end = offset + size;
+    for (uint64_t at = offset - offset % (uint64_t)getpagesize(); at < end; at += LONG_STEP) {
+        uint64_t step = MIN(end - at, LONG_STEP);
+        if (step > SHORT_STEP && is_in_page_cache(source, at + step / 2))
+            continue;
+        if (step > SHORT_STEP)
+            advise(source, at, at + step, LONG_STEP);
+        advise(source, at, at + step, SHORT_STEP);
+    }
 }
 
 void source_populate(const Source *source, uint64_t offset, uint64_t size)
