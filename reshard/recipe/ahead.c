@@ -20,7 +20,7 @@ enum {
     GLANCE = 64 << 10, /* the least that Linux reads around a page fault */
     NEXT_GLANCES = 4,  /* fetched for each one that is seen */
     LEAST_GLANCES = 6, /* before the gaps between them are fetched */
-    FURTHEST_SWEEP = 256 << 20,
+    FURTHEST_SWEEP = 32 << 20,
 };
 
 /* A guess at one reader. The recipe is only compared, since it may be gone. */
@@ -40,7 +40,7 @@ typedef struct {
     uint64_t furthest;
     uint64_t glanced_to; /* by us, ahead of the reader */
     uint64_t fetched_to;
-    uint64_t credit; /* bytes that may yet be fetched */
+    uint64_t credit; /* bytes that may yet be fetched; grows a little faster than they are read */
 } Sweep;
 
 struct Ahead {
@@ -169,9 +169,14 @@ static Glances next_glances(Sweep *sweep)
     return next;
 }
 
-static Range next_gaps(Sweep *sweep)
+/* The loader may take the tensors in another order than the file's, so this follows it when it jumps. */
+static Range next_gaps(Sweep *sweep, Range range, bool is_glance)
 {
-    Range gaps = {sweep->recipe, sweep->fetched_to, MIN(sweep->furthest - sweep->fetched_to, sweep->credit)};
+    if (!is_glance &&
+        (range.offset > sweep->fetched_to || range.offset + 2 * FURTHEST_SWEEP < sweep->fetched_to))
+        sweep->fetched_to = range.offset;
+    uint64_t end = MAX(MIN(sweep->furthest, range.offset + FURTHEST_SWEEP), sweep->fetched_to);
+    Range gaps = {sweep->recipe, sweep->fetched_to, MIN(end - sweep->fetched_to, sweep->credit)};
     if (sweep->glances < LEAST_GLANCES || gaps.size < 4 * BAND)
         gaps.size = 0;
     sweep->fetched_to += gaps.size;
@@ -189,9 +194,9 @@ void ahead_sweep(Ahead *ahead, Reading *reading, Range range)
     if (is_glance && !sweep->glances++)
         sweep->fetched_to = range.offset;
     sweep->furthest = MAX(sweep->furthest, range.offset + range.size);
-    sweep->credit = MIN(sweep->credit + range.size, FURTHEST_SWEEP);
+    sweep->credit = MIN(sweep->credit + range.size + range.size / 4, FURTHEST_SWEEP);
     Glances next = is_glance && sweep->glances > 1 ? next_glances(sweep) : (Glances){0};
-    Range gaps = next_gaps(sweep);
+    Range gaps = next_gaps(sweep, range, is_glance);
     pthread_mutex_unlock(&ahead->lock);
 
     for (size_t i = 0; i < next.count; i++) {
