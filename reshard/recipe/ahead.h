@@ -1,6 +1,5 @@
 /* Read-ahead. Storage is asked early for what a sequential reader will want, and a spare core computes it.
- * Both start at nothing and grow with what has been read. Storage is also asked for the gaps that a reader
- * leaves in a mapped file. Private to this folder. */
+ * Both start at nothing and grow with what has been read. Private to this folder. */
 #pragma once
 
 #include "reshard/recipe/nodes/node.h"
@@ -13,10 +12,6 @@ void ahead_close(Ahead *ahead); /* accepts NULL */
 /* Call it before reading this range of a file. Returns what to prefetch beyond it, which is best left until
  * the reader has its bytes. */
 Range ahead_notice(Ahead *ahead, Reading *reading, Range range);
-
-/* Call it after reading this range of a file. If the reader goes from tensor to tensor, it prefetches the
- * starts of the next ones, and the gaps between the earlier ones. */
-void ahead_sweep(Ahead *ahead, Reading *reading, Range range);
 
 /* See recipe_prepare(). */
 void ahead_prepare(Ahead *ahead, const Readable *what);

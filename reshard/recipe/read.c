@@ -38,7 +38,7 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     bool ok = output_open(&out, size, error) && range_read(&reading, range, &out) &&
               deliver(&reading, &out, sink, context);
     range_prefetch(&reading, next);
-    ahead_sweep(runtime->ahead, &reading, range);
+    sweeps_notice(&runtime->sweeps, &reading, range);
     return reading_end(&reading, ok);
 }
 

@@ -11,8 +11,7 @@
 enum {
     BUCKETS = 4096,
     UNUSED_BYTES = 32 << 20, /* or twice the largest item, which is the dearest to make again */
-    CHILD_BYTES =
-        32 << 20, /* these are made again without reading a file, so a large scan buys them no room */
+    FILE_BYTES = 32 << 20,   /* for laid-out files, however large their scan is */
     IDLE_ITEMS = 2048,
     IDLE_FLOOR = 4,   /* so many are kept beyond UNUSED_BYTES */
     IDLE_SECONDS = 60 /* an idle scan may be all that keeps deleted shards on the disk */
@@ -42,7 +41,7 @@ struct Memo {
     struct Queue idle; /* oldest first */
     size_t idle_count;
     size_t unused_bytes; /* of idle items, and of the parents that only they hold */
-    size_t child_bytes;  /* of idle items that have a parent */
+    size_t file_bytes;   /* of idle files */
     size_t largest;
     bool closing;
 };
@@ -68,11 +67,17 @@ static void unlist(Item *item)
     item->listed = false;
 }
 
+/* 0 for a scan or a plan. */
+static size_t bytes_of_file(const Item *item)
+{
+    return item->parent && item->parent->parent ? item->bytes : 0;
+}
+
 static void leave_idle(Memo *memo, Item *item)
 {
     TAILQ_REMOVE(&memo->idle, item, in_queue);
     memo->idle_count--;
-    memo->child_bytes -= item->parent ? item->bytes : 0;
+    memo->file_bytes -= bytes_of_file(item);
 }
 
 static void add_user(Memo *memo, Item *item)
@@ -103,7 +108,7 @@ static void let_go(Memo *memo, Item *item, struct Queue *doomed)
             else
                 TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
             memo->idle_count++;
-            memo->child_bytes += item->parent ? item->bytes : 0;
+            memo->file_bytes += bytes_of_file(item);
             return;
         }
         unlist(item);
@@ -128,11 +133,12 @@ static Item *next_to_go(const Memo *memo)
     bool over = memo->idle_count > (heavy ? IDLE_FLOOR : IDLE_ITEMS);
     if (!item || over || memo->closing || has_expired(item))
         return item;
-    /* The newest stays, since a file is opened right after it is looked up. */
-    for (; memo->child_bytes > CHILD_BYTES && TAILQ_NEXT(item, in_queue); item = TAILQ_NEXT(item, in_queue))
-        if (item->parent)
-            return item;
-    return NULL;
+    if (memo->file_bytes <= FILE_BYTES)
+        return NULL;
+    while (!bytes_of_file(item))
+        item = TAILQ_NEXT(item, in_queue);
+    /* The last one stays, since a file is opened right after it is looked up. */
+    return item->bytes < memo->file_bytes ? item : NULL;
 }
 
 static void trim(Memo *memo, struct Queue *doomed)

@@ -94,13 +94,49 @@ def test_a_reader_of_one_mapped_tensor_fetches_little_else(ckptfs, mapped, tmp_p
         assert mirror.counts()["bytes"] < size_of(mapped) / 4
 
 
+def share_fetched(ckptfs, source, tmp_path, read):
+    """`read` gets the view's mapping, and its tensors' ranges in the order of the file."""
+    with Mirror(source, tmp_path, milliseconds=1) as mirror:
+        with (
+            ckptfs.mount(mirror, dtype="bf16") as mount,
+            (mount / "model.safetensors").open("rb") as file,
+            mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view,
+        ):
+            data = 8 + int.from_bytes(view[:8], "little")
+            ranges = [entry["data_offsets"] for entry in json.loads(view[8:data]).values() if "shape" in entry]
+            assert read(view, sorted((data + start, data + end) for start, end in ranges))
+        return mirror.counts()["bytes"] / size_of(source)
+
+
 def test_what_lies_between_the_tensors_that_a_loader_touches_is_fetched_ahead(ckptfs, mapped, tmp_path):
-    with Mirror(mapped, tmp_path, milliseconds=1) as mirror:
-        with ckptfs.mount(mirror, dtype="bf16") as mount:
-            with (
-                (mount / "model.safetensors").open("rb") as file,
-                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view,
-            ):
-                touched = [view[(2 * index + 1) << 20 | 1] for index in range(12)]
-            assert any(touched)
-        assert size_of(mapped) / 3 < mirror.counts()["bytes"] < size_of(mapped) * 0.55
+    share = share_fetched(ckptfs, mapped, tmp_path, lambda view, tensors: [view[start] for start, _ in tensors[:12]])
+    assert 1 / 3 < share < 0.65
+
+
+def save_sparse(folder, count, rows):
+    """Zeros in fp32, with rows of 4 KiB."""
+    size = rows << 12
+    tensors = {
+        f"w{index:02d}": {"dtype": "F32", "shape": [rows, 1024], "data_offsets": [index * size, (index + 1) * size]}
+        for index in range(count)
+    }
+    header = json.dumps(tensors).encode().ljust(8184)
+    folder.mkdir()
+    (folder / "config.json").write_text('{"model_type": "novel"}')
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + count * size)
+    return folder
+
+
+def some_rows_of_one_tensor(view, tensors):
+    return [view[place] for place in range(*tensors[1], 3 << 19)]
+
+
+def an_eighth_of_each_tensor(view, tensors):
+    return [len(view[start : start + (end - start) // 8]) for start, end in tensors]
+
+
+@pytest.mark.parametrize(("read", "most"), [(some_rows_of_one_tensor, 0.02), (an_eighth_of_each_tensor, 0.39)])
+def test_a_reader_of_parts_of_a_mapped_file_leaves_the_rest(ckptfs, tmp_path, read, most):
+    assert share_fetched(ckptfs, save_sparse(tmp_path / "source", 24, 8192), tmp_path, read) < most

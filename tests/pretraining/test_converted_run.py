@@ -109,6 +109,7 @@ def swap_decay(state):
         (lambda state: state["lr_scheduler"].update(lr_decay_tokens=500), "counts tokens"),
         (lambda state: delattr(state["args"], "consumed_train_samples"), "consumed_train_samples"),
         (lambda state: setattr(state["args"], "optimizer", "lamb"), "only Adam"),
+        (lambda state: setattr(state["args"], "decoupled_weight_decay", False), "only AdamW"),
         (lambda state: groups(state)[1].update(lr_mult=0.5), "lr_mult=0.5"),
         (lambda state: groups(state)[1].update(eps=0.5), "eps=0.5"),
         (lambda state: groups(state)[0].update(maximize=True), "maximize"),
@@ -127,6 +128,12 @@ def test_a_run_that_would_go_on_otherwise_is_refused(ckptfs, plain, tmp_path, ch
     change(state)
     torch.save(state, path)
     ckptfs.refuses(tmp_path / "run", words, "optimizer=", **OF_DEEPSPEED)
+
+
+def test_plain_adam_in_run_config_is_refused(ckptfs, plain, tmp_path):
+    tag = shutil.copytree(plain[0], tmp_path / "run") / "global_step3"
+    (tag / "run_config.yaml").write_text("optimizer:\n  decoupled_weight_decay: false\n")
+    ckptfs.refuses(tmp_path / "run", "only AdamW", **OF_DEEPSPEED)
 
 
 def test_views_with_no_place_for_state_are_refused(ckptfs, plain, tmp_path):

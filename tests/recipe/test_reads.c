@@ -6,6 +6,7 @@
 #include <zlib.h>
 
 #include "reshard/recipe/audit.h"
+#include "reshard/recipe/sweep.h"
 #include "tests/recipe/fixture.h"
 
 enum { ROW = 8 * KIB, ROWS = 512, SIZE = ROW * ROWS };
@@ -285,6 +286,21 @@ static void impossible_recipes_are_refused(void **state)
     assert_read_fails(recipe_zeros(arena, 10), 5, 6, EINVAL, "outside");
 }
 
+/* Memory that held one file's recipe may later hold a smaller one's. */
+static void a_sweep_is_not_taken_for_that_of_another_size(void **state)
+{
+    (void)state;
+    const Recipe *large = recipe_zeros(arena, 64 * (uint64_t)MIB), *small = recipe_zeros(arena, MIB);
+    Sweeps sweeps = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    Reading reading = {.runtime = runtime, .error = &error};
+    for (uint64_t offset = 0; offset < large->size; offset += 4 * (uint64_t)MIB)
+        sweeps_notice(&sweeps, &reading, (Range){large, offset, MIB});
+    assert_int_equal(sweeps.of_files[0].glances, 15);
+    sweeps.of_files[0].recipe = small;
+    sweeps_notice(&sweeps, &reading, range_all(small));
+    assert_int_equal(sweeps.of_files[1].furthest, small->size);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -297,6 +313,7 @@ int main(void)
         FIXTURE_TEST(audits_sum_a_record_once_however_it_is_cut),
         FIXTURE_TEST(any_read_of_a_deflated_record_checks_it),
         FIXTURE_TEST(many_readers_share_one_crc_pass),
+        FIXTURE_TEST(a_sweep_is_not_taken_for_that_of_another_size),
         FIXTURE_TEST(offsets_past_4_gib),
         FIXTURE_TEST(a_deflate_stream_must_give_its_exact_size),
         FIXTURE_TEST(impossible_recipes_are_refused),

@@ -108,20 +108,27 @@ static void *make_large(Arena *arena, void *count)
     return make_counted(arena, count);
 }
 
-static void a_large_scan_buys_its_files_no_room(void **state)
+/* As a look-up in a tag does it: the root's scan is released last. */
+static void look_up_in_large_tag(Bench *bench, int number, void *(*make)(Arena *, void *))
+{
+    char name[16];
+    snprintf(name, sizeof name, "%d", number);
+    Arena *holder = arena_new();
+    memo_get(bench->memo, holder, NULL, "root", make_counted, &bench->scans);
+    Item *scan = memo_get(bench->memo, holder, NULL, "tag", make_large, &bench->scans);
+    Item *plan = memo_get(bench->memo, holder, scan, "view", make_mebibyte, &bench->scans);
+    memo_get(bench->memo, holder, plan, name, make, &bench->files);
+    arena_free(holder);
+}
+
+static void a_large_scan_buys_its_files_no_room_but_the_last_stays(void **state)
 {
     Bench *bench = *state;
-    for (int file = 0; file <= 100; file++) {
-        char name[16];
-        snprintf(name, sizeof name, "%d", file);
-        Arena *holder = arena_new();
-        Item *scan = memo_get(bench->memo, holder, NULL, "scan", make_large, &bench->scans);
-        memo_get(bench->memo, holder, scan, name, file < 100 ? make_mebibyte : make_large, &bench->files);
-        arena_free(holder);
-        if (file == 99)
-            assert_in_range(bench->files, 30, 32);
-    }
-    assert_alive_after(bench, 0, 1, 1); /* the newest, however large */
+    for (int file = 0; file < 100; file++)
+        look_up_in_large_tag(bench, file, make_mebibyte);
+    assert_in_range(bench->files, 30, 32);
+    look_up_in_large_tag(bench, 100, make_large);
+    assert_alive_after(bench, 0, 3, 1);
 }
 
 static int set_up(void **state)
@@ -143,7 +150,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_scan_goes_in_the_same_minute_as_its_file, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(a_large_scan_buys_its_files_no_room, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_large_scan_buys_its_files_no_room_but_the_last_stays, set_up,
+                                        tear_down),
         cmocka_unit_test_setup_teardown(each_use_starts_the_minute_again, set_up, tear_down),
         cmocka_unit_test_setup_teardown(the_minute_of_an_open_file_starts_when_it_is_closed, set_up,
                                         tear_down),

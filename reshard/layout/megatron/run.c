@@ -12,6 +12,7 @@
 enum { NO_COUNT = -1 };
 
 static const char TRAIN_STATE[] = "train_state.pt";
+static const char RUN_CONFIG[] = "./run_config.yaml";
 
 /* The keys of a group that the schedule sets anew, that choose a kernel, or that are read one by one. */
 static const char FREE_KEYS[] = " params param_names name lr initial_lr weight_decay default_config foreach "
@@ -40,6 +41,7 @@ PRINTF_LIKE(2, 3) _Noreturn static void refuse_run(const Run *run, const char *f
 
 void run_open(Checkpoint *checkpoint)
 {
+    neighbour_open(checkpoint->folder, RUN_CONFIG, NEIGHBOUR_YAML);
     Neighbour *file = neighbour_open(checkpoint->folder, TRAIN_STATE, NEIGHBOUR_PRESENCE);
     if (file->exists && !file->content)
         file->content =
@@ -171,6 +173,23 @@ static void read_unlisted_groups(Run *run, const ShardSet *set)
     }
 }
 
+/* A fused Adam does not say in its groups whether it is AdamW. */
+static void check_adamw(const Run *run)
+{
+    const Evidence *evidence = &run->source->evidence;
+    const char *kind = object_text(object_path(evidence->root, "args.optimizer"));
+    if (kind && strcmp(kind, "adam") != 0)
+        refuse_run(run, "its optimizer is %s, and only Adam is converted", kind);
+    const Neighbour *config = map_get(evidence->neighbours, RUN_CONFIG);
+    const Object *settings[] = {object_get(evidence->root, "args"),
+                                config ? object_get(config->content, "optimizer") : NULL};
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        const Object *is_decoupled = object_get(settings[i], "decoupled_weight_decay");
+        if (!object_is_none(is_decoupled) && !value_is_true(is_decoupled))
+            refuse_run(run, "it has decoupled_weight_decay=False, and only AdamW is converted");
+    }
+}
+
 const Run *run_read(Plan *plan, const Checkpoint *checkpoint)
 {
     Arena *arena = plan->arena;
@@ -181,9 +200,7 @@ const Run *run_read(Plan *plan, const Checkpoint *checkpoint)
         refuse_run(run, "it has no optimizer state");
     read_schedule(run);
     read_progress(run);
-    const char *kind = object_text(object_path(source->evidence.root, "args.optimizer"));
-    if (kind && strcmp(kind, "adam") != 0)
-        refuse_run(run, "its optimizer is %s, and only Adam is converted", kind);
+    check_adamw(run);
 
     const Optimizer *optimizer = checkpoint->optimizer_state;
     optimizer_refuse(source->optimizer_problem);
