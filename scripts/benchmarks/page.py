@@ -34,7 +34,7 @@ def published_rows() -> Iterator[dict[str, str]]:
 
 def draw_chart() -> None:
     """From the page itself, so that the two agree even if only some tables are new."""
-    rows = [row for row in published_rows() if row.keys() & BARS.keys()]
+    rows = [row for row in published_rows() if any(map(row.get, BARS))]
     figure = Figure(figsize=(8, 1.1 + 0.62 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for slot, (column, (label, color)) in enumerate(BARS.items(), start=-1):
