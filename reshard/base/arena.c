@@ -169,14 +169,17 @@ char *arena_strdup(Arena *arena, const char *text)
 
 char *arena_printf(Arena *arena, const char *format, ...)
 {
+    char short_text[256];
     va_list arguments;
     va_start(arguments, format);
-    size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    size_t size = (size_t)vsnprintf(short_text, sizeof short_text, format, arguments);
     va_end(arguments);
+    if (size < sizeof short_text)
+        return arena_copy(arena, short_text, size);
 
-    char *text = arena_alloc(arena, size, 1);
+    char *text = arena_alloc(arena, size + 1, 1);
     va_start(arguments, format);
-    vsnprintf(text, size, format, arguments);
+    vsnprintf(text, size + 1, format, arguments);
     va_end(arguments);
     return text;
 }

@@ -12,7 +12,7 @@
 #include "reshard/base/map.h"
 #include "reshard/recipe/recipe.h"
 
-typedef enum {
+typedef enum __attribute__((packed)) {
     OBJECT_NONE,
     OBJECT_BOOL,
     OBJECT_INT,
@@ -59,6 +59,7 @@ struct Object {
     bool untyped;    /* a STORAGE that is pickled as bytes, which each tensor gives a type of its own */
     bool is_mapping; /* a container that members have been put in */
     bool is_new;     /* an INSTANCE made by cls.__new__(cls, *arguments) rather than callable(*arguments) */
+    uint32_t line;   /* in the JSON text that it was read from; or 0 */
     union {
         int64_t integer; /* BOOL, INT */
         double real;

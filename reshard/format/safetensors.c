@@ -86,7 +86,7 @@ static const Object *read_header(Arena *arena, const Recipe *file, const char *n
     if (*start > recipe_size(file))
         refuse_cut_off(name, "it ends within its header");
     const char *text = recipe_load(arena, recipe_slice(arena, file, LENGTH_SIZE, size));
-    return json_read(arena, text, size, arena_printf(arena, "the header of %s", name), NULL);
+    return json_read(arena, text, size, arena_printf(arena, "the header of %s", name));
 }
 
 void safetensors_check_length(Arena *arena, const Recipe *file, const char *name)

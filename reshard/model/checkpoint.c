@@ -45,15 +45,12 @@ ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int 
 
 /* ---- Detecting the family ---- */
 
-bool checkpoint_may_be(const Checkpoint *checkpoint, const Family *family)
+Families checkpoint_candidates(const Checkpoint *checkpoint)
 {
-    FOR_EACH(nominee, checkpoint->nominees)
-        if (*nominee == family)
-            return true;
-    if (checkpoint->nominees.count ||
-        !catalog_considers(checkpoint->folder->site->catalog, family, checkpoint->reader->name))
-        return false;
-    return !checkpoint->pattern || strings_contain(&family->shards, checkpoint->pattern);
+    const Folder *folder = checkpoint->folder;
+    if (checkpoint->nominees.count)
+        return checkpoint->nominees;
+    return catalog_candidates(folder->arena, folder->site->catalog, checkpoint->reader->name, checkpoint->pattern);
 }
 
 /* Rules that happen to fit some names of another model are of no use. */
@@ -76,11 +73,9 @@ size_t checkpoint_count_covered(Checkpoint *checkpoint, const Family *family)
 
 void checkpoint_nominate(Checkpoint *checkpoint)
 {
-    const Catalog *catalog = checkpoint->folder->site->catalog;
+    Families families = catalog_candidates(checkpoint->folder->arena, checkpoint->folder->site->catalog, NULL, NULL);
     size_t best = 0;
-    FOR_EACH(family, catalog->families) {
-        if (!(*family)->layout || !catalog_considers(catalog, *family, (*family)->layout))
-            continue;
+    FOR_EACH(family, families) {
         size_t score =
             2 * checkpoint_count_covered(checkpoint, *family) + !strcmp((*family)->layout, "ranks");
         if (score > best)
@@ -118,10 +113,10 @@ static const Family *detect_family(Checkpoint *checkpoint)
 {
     Folder *folder = checkpoint->folder;
     const Catalog *catalog = folder->site->catalog;
-    Families candidates = checkpoint->nominees.count ? checkpoint->nominees : catalog->families;
+    Families candidates = checkpoint_candidates(checkpoint);
     Families detected = {0};
     FOR_EACH(family, candidates)
-        if (checkpoint_may_be(checkpoint, *family) && is_detected(checkpoint, *family))
+        if (is_detected(checkpoint, *family))
             PUSH(folder->arena, detected, *family);
     /* Nominees have been picked for a reason, even if the files that would confirm them are not there. */
     bool is_confirmed = detected.count;

@@ -41,8 +41,8 @@ Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own);
 /* Opens one file a rank, as a set of this checkpoint. */
 ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int ranks);
 
-/* Whether the family is one that detection will consider. */
-bool checkpoint_may_be(const Checkpoint *checkpoint, const Family *family);
+/* The families that detection will consider. */
+Families checkpoint_candidates(const Checkpoint *checkpoint);
 
 /* How many tensors the family has rules for, with the architecture that a config.json names. */
 size_t checkpoint_count_covered(Checkpoint *checkpoint, const Family *family);

@@ -61,8 +61,9 @@ void supplied_stand_in(Folder *folder)
 
 void supplied_offer(Checkpoint *checkpoint)
 {
-    FOR_EACH(family, checkpoint->folder->site->catalog->families)
-        if (family_is_hugging_face(*family) && checkpoint_may_be(checkpoint, *family))
+    Families candidates = checkpoint_candidates(checkpoint);
+    FOR_EACH(family, candidates)
+        if (family_is_hugging_face(*family))
             supplied_stand_in(checkpoint->folder);
 }
 

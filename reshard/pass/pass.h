@@ -24,8 +24,6 @@ const Model *pass_canonical_tensors(Arena *arena, const Model *source, const cha
  */
 const char *pass_unknown_settings(Arena *arena, const Model *model);
 
-/* The first family of that as=. Refuses one that names no target. */
-const Family *target_named(Arena *arena, const Catalog *catalog, const char *as);
 /* What a job of the view's target would have saved on one rank. Its settings are read back
  * by the target's own rules, and one that comes back changed is refused: the target cannot express it. */
 const Model *pass_target(Arena *arena, const Model *canonical, const Catalog *catalog, const View *view);

@@ -1,27 +1,12 @@
+#include <stdlib.h>
+#include <sys/param.h>
+
 #include "reshard/model/join.h"
 #include "reshard/model/supplied.h"
 #include "reshard/pass/canonical.h"
 #include "reshard/pass/rename.h"
 
 /* ---- Choosing the target ---- */
-
-static void add_word(Arena *arena, Buffer *list, const char *word)
-{
-    const char *spaced = arena_printf(arena, " %s", word);
-    if (!list->count || !strstr(list->items, spaced))
-        buffer_printf(arena, list, "%s", spaced);
-}
-
-const Family *target_named(Arena *arena, const Catalog *catalog, const char *as)
-{
-    Buffer names = {0};
-    FOR_EACH(family, catalog->targets) {
-        if (!strcmp((*family)->target.as, as))
-            return *family;
-        add_word(arena, &names, (*family)->target.as);
-    }
-    refuse("as=%s is not known; there are:%s", as, names.items);
-}
 
 static Facts facts_of_settings(Arena *arena, const Family *family, const Model *canonical)
 {
@@ -60,6 +45,19 @@ static size_t count_differences(Arena *arena, const Family *variant, const Model
     return count;
 }
 
+typedef struct {
+    const Variant *variant;
+    size_t distance;
+} Choice;
+
+static int compare_choices(const void *left, const void *right)
+{
+    const Choice *a = left, *b = right;
+    if (a->distance != b->distance)
+        return a->distance < b->distance ? -1 : 1;
+    return a->variant < b->variant ? -1 : 1;
+}
+
 /* The architecture that differs least from the model's; of several, that of config= if the target has model
  * types, and the source's own if it is to name one itself; or else the nearest to the base. If it differs at
  * all, reading its settings back shows in what. */
@@ -70,28 +68,24 @@ static const Family *choose_target(Arena *arena, const Catalog *catalog, const M
     const char *supplied_name = supplied ? supplied->family->architecture.name : NULL;
     const char *own_name =
         supplied && !supplied->stands_in ? supplied_name : canonical->family->architecture.name;
+    const Family *family = catalog_target(arena, catalog, as);
     Arena *scratch = arena_child(arena);
+    VECTOR(Choice) choices = {0};
+    FOR_EACH(variant, family->variants) {
+        const char *wanted = variant->model_type ? supplied_name : family->target.keeps_architecture ? own_name : NULL;
+        bool is_preferred = wanted && variant->architecture && !strcmp(variant->architecture, wanted);
+        PUSH(scratch, choices, (Choice){variant, is_preferred ? 0 : variant_distance(variant)});
+    }
+    if (choices.count)
+        qsort(choices.items, choices.count, sizeof *choices.items, compare_choices);
     const Family *best = NULL;
     size_t fewest = SIZE_MAX;
-    size_t nearest = SIZE_MAX;
-    FOR_EACH(family, catalog->targets)
-        FOR_EACH(entry, (*family)->variants) {
-            /* Reading a variant takes time, and none can be better than this. */
-            if (strcmp((*family)->target.as, as) != 0 || (!fewest && !nearest))
-                break;
-            const Family *variant = variant_family(entry);
-            size_t count = count_differences(scratch, variant, canonical);
-            const char *wanted = variant->architecture.model_type       ? supplied_name
-                                 : (*family)->target.keeps_architecture ? own_name
-                                                                        : NULL;
-            bool is_preferred = wanted && !strcmp(variant->architecture.name, wanted);
-            size_t distance = is_preferred ? 0 : variant->architecture.distance;
-            if (count < fewest || (count == fewest && distance < nearest)) {
-                best = variant;
-                fewest = count;
-                nearest = distance;
-            }
-        }
+    for (size_t i = 0; i < choices.count && fewest; i++) {
+        const Family *variant = variant_family(choices.items[i].variant);
+        size_t count = count_differences(scratch, variant, canonical);
+        best = count < fewest ? variant : best;
+        fewest = MIN(count, fewest);
+    }
     arena_clear(scratch);
     if (!best)
         refuse("%s cannot be presented as=%s, which has no architecture like its own", canonical->label, as);
@@ -107,7 +101,7 @@ static const char *choose_dialect(Arena *arena, const TargetFiles *files, const 
     FOR_EACH(dialect, files->dialects) {
         if (!strcmp(*dialect, asked))
             return *dialect;
-        add_word(arena, &names, *dialect);
+        buffer_printf(arena, &names, " %s", *dialect);
     }
     refuse("as=%s has no dialect=%s; %s%s", files->as, asked,
            names.count ? "it has:" : "leave that option out", names.count ? names.items : "");

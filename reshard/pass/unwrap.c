@@ -30,12 +30,13 @@ static bool covers_all(const Model *model, const Family *family)
 }
 
 /* transformers only warns of names that it does not know, and fills the model with random weights. */
-static void check_not_foreign(const Model *model, const Catalog *catalog)
+static void check_not_foreign(Arena *arena, const Model *model, const Catalog *catalog)
 {
+    Families families = catalog_families(arena, catalog);
     bool has_hf_rules = false;
-    FOR_EACH(family, catalog->families)
+    FOR_EACH(family, families)
         has_hf_rules |= family_is_hugging_face(*family) && covers_all(model, *family);
-    FOR_EACH(family, catalog->families)
+    FOR_EACH(family, families)
         if ((*family)->detect && !family_is_hugging_face(*family) &&
             (name_map_fits(*family, model) || (!has_hf_rules && covers_all(model, *family))))
             refuse("%s has tensor names like those of the family %s, not those of transformers; give the "
@@ -121,7 +122,7 @@ const Model *pass_unwrap(Arena *arena, const Model *source, const Catalog *catal
         refuse("%s holds no weights; give the file or folder that does", source->label);
     const Description *description = model->description = source->description;
     if (!description || !description->is_own)
-        check_not_foreign(model, catalog);
+        check_not_foreign(arena, model, catalog);
     if (!description)
         refuse("%s has no config.json with a model_type, which as=%s needs; give config=PATH, the folder of "
                "the model that the job started from",

@@ -336,6 +336,22 @@ static void read_matters(Parser *parser, const Object *matters, bool is_added)
     }
 }
 
+size_t architecture_distance(const RulesFiles *lineage)
+{
+    size_t distance = 0;
+    for (size_t i = 1; i < lineage->count; i++, distance++) {
+        const Object *matters = object_get(lineage->items[i]->root, "matters");
+        if (object_is_mapping(matters))
+            FOR_EACH(setting, matters->members) {
+                size_t first = 0;
+                while (!object_find(object_get(lineage->items[first]->root, "matters"), setting->key))
+                    first++;
+                distance += first == i;
+            }
+    }
+    return distance;
+}
+
 void architecture_read(Parser *parser, const RulesFiles *lineage)
 {
     Family *family = parser->family;
@@ -352,9 +368,7 @@ void architecture_read(Parser *parser, const RulesFiles *lineage)
     }
     if (!architecture->name) {
         architecture->name = parser->file->defines;
-        architecture->distance = lineage->count - 1;
-        FOR_EACH(setting, architecture->settings)
-            architecture->distance += setting->is_added;
+        architecture->distance = architecture_distance(lineage);
     }
     if (architecture->tensors.count)
         FOR_EACH(tensor, *tensors)

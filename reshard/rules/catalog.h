@@ -1,20 +1,20 @@
-/* The families that a mount knows: the built-in ones, and the user's rules file. Immutable once loaded, but
- * for variant_family(). */
+/* The families that a mount knows: the built-in ones, and the user's rules file. Each is read when it is first
+ * asked for, by any thread. */
 #pragma once
 
 #include "reshard/rules/family.h"
 
 typedef struct {
-    Families families;          /* the user's first */
-    Families targets;           /* those that as= names, without what the user adds to every source */
-    const Family *any;          /* for a model that no family has rules for */
-    const Family *any_in_ranks; /* the same in DeepSpeed's files */
-    const Family *own;          /* the user's, if the rules file names a family */
-    const Family *chosen;       /* if detection is to be skipped */
+    const Family *any;             /* for a model that no family has rules for */
+    const Family *any_in_ranks;    /* the same in DeepSpeed's files */
+    const Family *own;             /* the user's, if the rules file names a family */
+    const Family *chosen;          /* if detection is to be skipped */
+    const Family *chosen_in_ranks; /* its entry in catalog_in_ranks(), or NULL */
 
-    /* The families that have other files than DeepSpeed's, each as if it had those; see own_ranks.h. */
-    Families in_ranks;
-    const Family *chosen_in_ranks; /* or NULL */
+    Strings shards;  /* the patterns of all candidates of the layout "ranks" */
+    Strings parts;   /* those of all families */
+    Strings configs; /* the files that some family rewrites */
+    const struct Shelves *shelves;
 } Catalog;
 
 /* `rules` is the user's file and `family` the name they chose; either may be NULL. A rules file that names no
@@ -32,8 +32,17 @@ const Family *catalog_find(const Catalog *catalog, const char *name);
  * NULL. */
 const Family *catalog_for_config(Arena *arena, const Catalog *catalog, const Evidence *evidence);
 
-/* Whether the family is one that may be taken for a checkpoint in this layout. */
-bool catalog_considers(const Catalog *catalog, const Family *family, const char *layout);
+/* All of them, the user's first. */
+Families catalog_families(Arena *arena, const Catalog *catalog);
+
+/* Those that may be taken for a checkpoint in this layout, with this pattern of shards; NULL stands for any. */
+Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *layout, const char *shards);
+
+/* The candidates that have other files than DeepSpeed's, each as if it had those; see own_ranks.h. */
+Families catalog_in_ranks(Arena *arena, const Catalog *catalog);
+
+/* The family that as= names, without what the user adds to every source. Refuses an unknown name. */
+const Family *catalog_target(Arena *arena, const Catalog *catalog, const char *as);
 
 /* Generated from rules/ at build time; ends with a NULL name. */
 extern const struct EmbeddedRules {

@@ -21,11 +21,13 @@ typedef VECTOR(const Family *) Families;
 typedef struct {
     const char *architecture;
     const char *model_type; /* or NULL */
-    struct VariantFiles *files;
+    struct FamilyFiles *files;
 } Variant;
 
 /* Reads it on first use, since a mount needs few of them. Any thread may call it. */
 const Family *variant_family(const Variant *variant);
+/* That of its architecture, without reading it. */
+size_t variant_distance(const Variant *variant);
 
 struct Family {
     const char *name;
@@ -105,9 +107,14 @@ bool family_names(const Family *family, const char *tensor);
 /* The first rule that covers the tensor, or NULL. */
 const Rule *family_rule(const Family *family, Facts *facts, const char *tensor);
 
+static inline bool family_has_layout(const Family *family, const char *layout)
+{
+    return family->layout && !strcmp(family->layout, layout);
+}
+
 static inline bool family_is_hugging_face(const Family *family)
 {
-    return family->layout && !strcmp(family->layout, "hf");
+    return family_has_layout(family, "hf");
 }
 
 static inline bool family_has_name_map(const Family *family)

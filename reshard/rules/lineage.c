@@ -9,7 +9,7 @@ RulesFile *rules_file_parse(Arena *arena, const char *name, const char *text, si
     file->phrases = NEW(arena, Map);
     file->mentions = NEW(arena, Map);
     file->read_keys = NEW(arena, Strings);
-    file->root = json_read(arena, text, size, name, &file->lines);
+    file->root = json_read(arena, text, size, name);
     Parser parser = {.arena = arena, .file = file};
     const Object *family = object_get(file->root, "family");
     const Object *defines = family ? family : object_get(file->root, "architecture");
@@ -32,7 +32,7 @@ const char *rules_files_names(Arena *arena, const RulesFiles *files)
 const RulesFile *rules_files_find(const RulesFiles *files, const char *name)
 {
     FOR_EACH(file, *files)
-        if (!strcmp((*file)->defines, name))
+        if ((*file)->defines && !strcmp((*file)->defines, name))
             return *file;
     return NULL;
 }

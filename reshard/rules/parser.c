@@ -16,9 +16,8 @@ static Phrase *phrase_of(const Parser *parser, const Object *value)
 {
     Phrase *phrase = map_get_at(parser->file->phrases, value);
     if (!phrase) {
-        size_t line = (size_t)map_get_at(&parser->file->lines, value);
         phrase = NEW(parser->arena, Phrase);
-        phrase->place = arena_printf(parser->arena, "%s:%zu", parser->file->name, line ? line : 1);
+        phrase->place = arena_printf(parser->arena, "%s:%u", parser->file->name, value->line ? value->line : 1);
         map_set_at(parser->arena, parser->file->phrases, value, phrase);
     }
     return phrase;
@@ -216,6 +215,13 @@ void define_fact(Parser *parser, const char *name, const Expr *expr)
     map_set(parser->arena, parser->defined, name, parser->family);
 }
 
+void read_section(Parser *parser, const Object *json, const Section *section)
+{
+    Object *value = section->read ? object_get(json, section->key) : NULL;
+    if (value)
+        section->read(parser, value, (char *)parser->family + section->field);
+}
+
 void read_sections(Parser *parser, const Object *json, const Section *sections)
 {
     /* A file is read for many families, and checked once. */
@@ -225,9 +231,6 @@ void read_sections(Parser *parser, const Object *json, const Section *sections)
             buffer_printf(parser->arena, &keys, "%s%s", keys.count ? " " : "", section->key);
         phrase_of(parser, read_object(parser, json, keys.items));
     }
-    for (const Section *section = sections; parser->family && section->key; section++) {
-        Object *value = object_get(json, section->key);
-        if (value && section->read)
-            section->read(parser, value, (char *)parser->family + section->field);
-    }
+    for (const Section *section = sections; parser->family && section->key; section++)
+        read_section(parser, json, section);
 }

@@ -10,7 +10,6 @@ typedef struct {
     const char *defines; /* the name of its family or architecture; NULL if it only adds to others */
     bool is_architecture;
     Object *root;
-    Map lines;
     Map *phrases;       /* by the address of a value: a base is read for every family, but parsed once */
     Map *mentions;      /* the facts that its expressions use */
     Strings *read_keys; /* the paths in configurations and shards that they read */
@@ -95,10 +94,15 @@ typedef struct {
 
 #define FIELD(name) offsetof(Family, name)
 
+/* Does nothing if the object lacks it. */
+void read_section(Parser *parser, const Object *json, const Section *section);
 /* Refuses anything but an object of these sections, and reads them unless the parser has no family. */
 void read_sections(Parser *parser, const Object *json, const Section *sections);
 
 extern const Section family_sections[];
+
+/* Reads only the sections of the parser's file that name a family's files. */
+void read_outline(Parser *parser);
 
 ReadSection section_text, section_flag, section_texts, section_patterns, section_facts, section_checks,
     section_tensors, section_assignments, section_configs, section_names, section_convert, section_torch_dist;

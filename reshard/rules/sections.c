@@ -128,17 +128,20 @@ static void section_trainer_state(Parser *parser, Object *value, void *field)
         files->alone = read_pattern(parser, object_get(value, "alone"));
 }
 
+enum { OUTLINE_SECTIONS = 5 }; /* the first */
+
 const Section family_sections[] = {
+    {"layout", section_text, FIELD(layout)},
+    {"shards", section_own_patterns, FIELD(shards)},
+    {"weights", section_own_patterns, FIELD(weights)},
+    {"parts", section_own_patterns, FIELD(parts)},
+    {"configs", section_configs, FIELD(configs)},
     {"family", NULL, 0},
     {"about", NULL, 0},
     {"extends", NULL, 0},
     {"detect", NULL, 0},
     {"architecture", NULL, 0},
     {"framework", NULL, 0},
-    {"layout", section_text, FIELD(layout)},
-    {"shards", section_own_patterns, FIELD(shards)},
-    {"weights", section_own_patterns, FIELD(weights)},
-    {"parts", section_own_patterns, FIELD(parts)},
     {"trainer_state", section_trainer_state, FIELD(trainer_state)},
     {"opaque_optimizer", section_patterns, FIELD(opaque_optimizer)},
     {"hide", section_patterns, FIELD(hidden)},
@@ -156,7 +159,6 @@ const Section family_sections[] = {
     {"untrained", section_patterns, FIELD(untrained)},
     {"flags", section_assignments, FIELD(flags)},
     {"rewrite", section_assignments, FIELD(rewrites)},
-    {"configs", section_configs, FIELD(configs)},
     {"convert", section_convert, 0},
     {"torch_dist", section_torch_dist, 0},
     {"layers", section_patterns, FIELD(layers)},
@@ -172,3 +174,9 @@ const Section family_sections[] = {
     {"quant_config", section_assignments, FIELD(quant_config)},
     {0},
 };
+
+void read_outline(Parser *parser)
+{
+    for (size_t i = 0; i < OUTLINE_SECTIONS; i++)
+        read_section(parser, parser->file->root, &family_sections[i]);
+}

@@ -21,7 +21,7 @@ static void parse_json(void *argument)
     const Parse *parse = argument;
     const Source *source = parse->neighbour->source;
     parse->neighbour->content =
-        json_read(parse->arena, parse->text, (size_t)source_stat(source)->st_size, source_name(source), NULL);
+        json_read(parse->arena, parse->text, (size_t)source_stat(source)->st_size, source_name(source));
 }
 
 static void parse_yaml(void *argument)

@@ -120,7 +120,7 @@ static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
     const Reader *reader = checkpoint->reader;
     const View *view = &plan->view;
     if (*view->as) {
-        const Family *target = target_named(plan->arena, catalog, view->as);
+        const Family *target = catalog_target(plan->arena, catalog, view->as);
         const Run *run = view->drop_optimizer ? NULL : keep_run(plan, checkpoint, target);
         run_target_passes(plan, catalog);
         if (run)

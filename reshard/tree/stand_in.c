@@ -3,15 +3,6 @@
 #include "reshard/store/yaml_folder.h"
 #include "reshard/tree/tree.h"
 
-static bool some_family_rewrites(const Catalog *catalog, const char *path)
-{
-    FOR_EACH(family, catalog->families)
-        FOR_EACH(config, (*family)->configs)
-            if (!strcmp(config->file, path))
-                return true;
-    return false;
-}
-
 static void take_stand_in(Request *request, Target *target, Scan owner, const char *path)
 {
     target->presentation = tree_present(request, owner);
@@ -61,8 +52,8 @@ void tree_find_stand_in(Request *request, Target *target, Scan above)
     const char *as_yaml_folder = arena_printf(arena, "%s/", path_base(folder->relative));
     if (described)
         follow_descriptor(request, target, target->scan, described, name);
-    else if (above.folder && is_yaml_file(name) && some_family_rewrites(catalog, as_yaml_folder))
+    else if (above.folder && is_yaml_file(name) && strings_contain(&catalog->configs, as_yaml_folder))
         follow_newest(request, target, above, arena_printf(arena, "../%s%s", as_yaml_folder, name));
-    else if (some_family_rewrites(catalog, path))
+    else if (strings_contain(&catalog->configs, path))
         follow_newest(request, target, target->scan, path);
 }

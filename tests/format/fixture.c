@@ -20,7 +20,7 @@ int close_arena(void **state)
 
 Object *json(const char *text)
 {
-    return json_read(arena, text, strlen(text), "test.json", NULL);
+    return json_read(arena, text, strlen(text), "test.json");
 }
 
 void assert_refuses(void (*work)(void *), const void *argument, const char *expected)

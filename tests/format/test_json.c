@@ -45,12 +45,11 @@ static void values_know_their_lines(void **state)
 {
     (void)state;
     static const char text[] = "{\"a\": 1,\n \"b\": [\n  \"x\",\n\n  2.5]}";
-    Map lines = {0};
-    Object *root = json_read(arena, text, strlen(text), "test.json", &lines);
-    assert_int_equal((uintptr_t)map_get_at(&lines, object_path(root, "a")), 1);
-    assert_int_equal((uintptr_t)map_get_at(&lines, object_path(root, "b")), 2);
-    assert_int_equal((uintptr_t)map_get_at(&lines, object_path(root, "b.0")), 3);
-    assert_int_equal((uintptr_t)map_get_at(&lines, object_path(root, "b.1")), 5);
+    Object *root = json_read(arena, text, strlen(text), "test.json");
+    assert_int_equal(object_path(root, "a")->line, 1);
+    assert_int_equal(object_path(root, "b")->line, 2);
+    assert_int_equal(object_path(root, "b.0")->line, 3);
+    assert_int_equal(object_path(root, "b.1")->line, 5);
 }
 
 static void mistakes_are_located(void **state)

@@ -25,12 +25,12 @@ static void run(void *argument)
     while (!feof(stdin) && !ferror(stdin));
 
     if (!strcmp(job->format, "json")) {
-        fputs(json_write(arena, json_read(arena, input.items, input.count, "input", NULL)), stdout);
+        fputs(json_write(arena, json_read(arena, input.items, input.count, "input")), stdout);
         return;
     }
     Yaml yaml = yaml_read(arena, input.items, input.count, "input");
     const Object *changes =
-        job->changes ? json_read(arena, job->changes, strlen(job->changes), "CHANGES", NULL) : NULL;
+        job->changes ? json_read(arena, job->changes, strlen(job->changes), "CHANGES") : NULL;
     fputs(changes ? yaml_edit(arena, &yaml, changes).items : json_write(arena, yaml.root), stdout);
 }
 

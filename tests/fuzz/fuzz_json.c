@@ -3,13 +3,12 @@
 
 static Object *read_back(Arena *arena, const char *text)
 {
-    return json_read(arena, text, strlen(text), "the rewritten text", NULL);
+    return json_read(arena, text, strlen(text), "the rewritten text");
 }
 
 void fuzz(Arena *arena, const char *bytes, size_t size)
 {
-    Map lines = {0};
-    const Object *root = json_read(arena, bytes, size, "input", &lines);
+    const Object *root = json_read(arena, bytes, size, "input");
     accepted();
     const Object *again = read_back(arena, json_write(arena, root));
     require(object_equal(again, read_back(arena, json_write_compact(arena, again))), "the two styles differ");

@@ -35,7 +35,7 @@ void fuzz(Arena *arena, const char *bytes, size_t size)
     const Family *family = catalog->own ? catalog->own : catalog_find(catalog, "deepspeed");
     family =
         family->variants.count ? variant_family(&family->variants.items[family->variants.count - 1]) : family;
-    Evidence evidence = {.root = json_read(arena, DOCUMENT, strlen(DOCUMENT), "document", NULL)};
+    Evidence evidence = {.root = json_read(arena, DOCUMENT, strlen(DOCUMENT), "document")};
     for (size_t i = 0; i < COUNT_OF(tensors); i++)
         PUSH(arena, evidence.tensors, tensors[i]);
     Facts facts = {.arena = arena, .definitions = &family->facts, .evidence = &evidence};

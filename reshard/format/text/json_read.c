@@ -23,7 +23,6 @@ typedef struct {
     const char *name;
     const char *text; /* ends in a NUL */
     size_t size;
-    Map *lines;
     VECTOR(Token) tokens;
     size_t next_token;
 } Reader;
@@ -206,10 +205,9 @@ static Object *new_value(const Reader *reader, const cJSON *node, Token token)
     return object_container(reader->arena, cJSON_IsArray(node) ? OBJECT_LIST : OBJECT_DICT);
 }
 
-static Object *locate(Reader *reader, Object *object, Token token)
+static Object *locate(Object *object, Token token)
 {
-    if (reader->lines) /* NOLINTNEXTLINE(performance-no-int-to-ptr): the map's values are line numbers */
-        map_set_at(reader->arena, reader->lines, object, (void *)(uintptr_t)token.line);
+    object->line = token.line;
     return object;
 }
 
@@ -223,19 +221,23 @@ static Token next_token(Reader *reader)
 static Object *convert(Reader *reader, const cJSON *node)
 {
     Token token = next_token(reader);
-    Object *object = locate(reader, new_value(reader, node, token), token);
+    Object *object = locate(new_value(reader, node, token), token);
+    if (object->kind == OBJECT_LIST && node->child)
+        RESERVE(reader->arena, object->items, (size_t)cJSON_GetArraySize(node));
+    else if (node->child)
+        RESERVE(reader->arena, object->members, (size_t)cJSON_GetArraySize(node));
     for (const cJSON *child = node->child; child; child = child->next) {
         if (object->kind == OBJECT_LIST) {
             object_append(reader->arena, object, convert(reader, child));
             continue;
         }
-        Object *key = locate(reader, object_string(reader->arena, child->string), next_token(reader));
+        Object *key = locate(object_string(reader->arena, child->string), next_token(reader));
         object_put(reader->arena, object, key, convert(reader, child));
     }
     return object;
 }
 
-Object *json_read(Arena *arena, const char *text, size_t size, const char *name, Map *lines)
+Object *json_read(Arena *arena, const char *text, size_t size, const char *name)
 {
     if (size > MAX_JSON_BYTES)
         refuse("%s holds %zu bytes of JSON; the limit is %d", name, size, MAX_JSON_BYTES);
@@ -244,7 +246,7 @@ Object *json_read(Arena *arena, const char *text, size_t size, const char *name,
     text += mark;
     size -= mark;
     Reader reader = {
-        .arena = arena, .scratch = arena_child(arena), .name = name, .size = size, .lines = lines};
+        .arena = arena, .scratch = arena_child(arena), .name = name, .size = size};
     reader.text = arena_copy(reader.scratch, text, size);
     Object *root = convert(&reader, parse(&reader));
     arena_clear(reader.scratch);

@@ -85,7 +85,7 @@ void json_read_slices(Arena *arena, JsonText container, const char *name,
         char *slice = arena_copy(scratch, container.text + start, stop - start + 1);
         slice[0] = *container.text;
         slice[stop - start] = *last;
-        take(context, json_read(scratch, slice, stop - start + 1, name, NULL));
+        take(context, json_read(scratch, slice, stop - start + 1, name));
         arena_clear(scratch);
     }
 }

@@ -320,8 +320,9 @@ static const Reader torch_dist_reader = {.name = "megatron", .default_writer = d
 
 static const Family *naming_family(const Checkpoint *checkpoint)
 {
-    FOR_EACH(family, checkpoint->folder->site->catalog->families)
-        if (checkpoint_may_be(checkpoint, *family) && (*family)->torch_dist.stacks.count)
+    Families candidates = checkpoint_candidates(checkpoint);
+    FOR_EACH(family, candidates)
+        if ((*family)->torch_dist.stacks.count)
             return *family;
     refuse("%s is in Megatron's torch_dist format, whose names the family given does not know; leave out "
            "family=, or have yours extend megatron or map-torch-dist",

@@ -91,7 +91,7 @@ typedef struct {
 static void parse_candidate(void *argument)
 {
     Candidate *candidate = argument;
-    candidate->json = json_read(candidate->arena, candidate->text, candidate->size, candidate->name, NULL);
+    candidate->json = json_read(candidate->arena, candidate->text, candidate->size, candidate->name);
 }
 
 static Probe judge_json(const Candidate *candidate)

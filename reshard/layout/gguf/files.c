@@ -92,5 +92,5 @@ const Object *tokenizer_json(Arena *arena, const Plan *plan, const char *name)
     if (!source)
         return NULL;
     const Recipe *file = recipe_source(arena, source);
-    return json_read(arena, recipe_load(arena, file), recipe_size(file), source_name(source), NULL);
+    return json_read(arena, recipe_load(arena, file), recipe_size(file), source_name(source));
 }

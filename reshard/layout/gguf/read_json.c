@@ -186,7 +186,7 @@ void vocabulary_read_json(Vocabulary *vocabulary, Source *file)
     JsonText rest = {recipe_load(arena, bytes), recipe_size(bytes)};
     JsonText merges = json_take_out(arena, &rest, "model", "merges");
     JsonText tokens = json_take_out(arena, &rest, "model", "vocab");
-    const Object *root = json_read(arena, rest.text, rest.size, vocabulary->file, NULL);
+    const Object *root = json_read(arena, rest.text, rest.size, vocabulary->file);
     identify(vocabulary, root);
     if (!tokens.size || *tokens.text != '{' || !merges.size || *merges.text != '[')
         vocabulary_refuse(vocabulary, "has no model with a vocab and merges");

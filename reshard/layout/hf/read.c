@@ -31,10 +31,10 @@ static bool is_known_architecture(Folder *folder)
     if (!folder_neighbour(folder, CONFIG)->content)
         return false;
     Evidence evidence = {.neighbours = &folder->neighbours};
-    FOR_EACH(family, catalog->families) {
+    Families candidates = catalog_candidates(folder->arena, catalog, hf_reader.name, NULL);
+    FOR_EACH(family, candidates) {
         Facts facts = {.arena = folder->arena, .definitions = &(*family)->facts, .evidence = &evidence};
-        if (catalog_considers(catalog, *family, hf_reader.name) &&
-            (catalog->chosen || value_is_true(facts_evaluate(&facts, (*family)->detect))))
+        if (catalog->chosen || value_is_true(facts_evaluate(&facts, (*family)->detect)))
             return true;
     }
     return false;

@@ -22,7 +22,7 @@ const char *pipeline_engine_name(Arena *arena, int stage, int rank, int mp)
 
 static bool is_considered(const Catalog *catalog)
 {
-    return !catalog->chosen || catalog_considers(catalog, catalog->chosen, pipeline_reader.name);
+    return !catalog->chosen || family_has_layout(catalog->chosen, pipeline_reader.name);
 }
 
 static int checked_number(const Folder *folder, const Match *match, const char *field, int limit)

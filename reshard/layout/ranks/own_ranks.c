@@ -58,15 +58,17 @@ void own_ranks_nominate(Checkpoint *checkpoint)
         !is_own(checkpoint->model.templates.sets.items[0]->shards[0].document.root))
         return;
     size_t best = 0;
-    FOR_EACH(family, catalog->families)
-        if (best < checkpoint->model.params.count && checkpoint_may_be(checkpoint, *family)) {
+    Families candidates = checkpoint_candidates(checkpoint);
+    FOR_EACH(family, candidates)
+        if (best < checkpoint->model.params.count) {
             size_t covered = checkpoint_count_covered(checkpoint, *family);
             best = MAX(best, covered);
         }
     if (best == checkpoint->model.params.count)
         return;
     best++;
-    FOR_EACH(family, catalog->in_ranks) {
+    candidates = catalog_in_ranks(checkpoint->folder->arena, catalog);
+    FOR_EACH(family, candidates) {
         size_t covered = checkpoint_count_covered(checkpoint, *family);
         if (covered > best)
             checkpoint->nominees.count = 0;

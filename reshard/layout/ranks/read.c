@@ -82,9 +82,9 @@ static const char *weights_key(const Checkpoint *checkpoint, const ShardSet *set
     enum { DEEPEST_WEIGHTS = 4 };
     const Object *root = set->shards[0].document.root;
     const char *found = NULL;
-    FOR_EACH(family, checkpoint->folder->site->catalog->families) {
-        if (!checkpoint_may_be(checkpoint, *family))
-            continue;
+    /* A nominee is a family of other files, whose weights own_ranks_weights() finds. */
+    Families candidates = checkpoint->nominees.count ? (Families){0} : checkpoint_candidates(checkpoint);
+    FOR_EACH(family, candidates) {
         FOR_EACH(key, (*family)->weights) {
             if (!holds_tensors(object_path(root, *key), DEEPEST_WEIGHTS))
                 continue;

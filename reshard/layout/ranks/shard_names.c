@@ -1,13 +1,9 @@
 #include "reshard/layout/ranks/shard_names.h"
-#include "reshard/layout/ranks/ranks.h"
 
 /* These end as shards do, so a pattern with a free prefix would take them. */
 static bool is_companion(const Catalog *catalog, const char *name)
 {
-    FOR_EACH(family, catalog->families)
-        if (pattern_match_any(&(*family)->parts, name, NULL))
-            return true;
-    return pattern_match("*zero_pp_rank_{dp}_*", name, NULL);
+    return pattern_match_any(&catalog->parts, name, NULL) || pattern_match("*zero_pp_rank_{dp}_*", name, NULL);
 }
 
 static bool is_shard(Folder *folder, const char *pattern, const char *name, Match *match)
@@ -25,13 +21,9 @@ static bool is_shard(Folder *folder, const char *pattern, const char *name, Matc
 const char *shard_pattern(Folder *folder, const char *name, Match *match)
 {
     const Catalog *catalog = folder->site->catalog;
-    FOR_EACH(family, catalog->families) {
-        if (!catalog_considers(catalog, *family, ranks_reader.name))
-            continue;
-        FOR_EACH(pattern, (*family)->shards)
-            if (is_shard(folder, *pattern, name, match))
-                return *pattern;
-    }
+    FOR_EACH(pattern, catalog->shards)
+        if (is_shard(folder, *pattern, name, match))
+            return *pattern;
     const char *own = catalog->chosen_in_ranks ? catalog->chosen_in_ranks->shards.items[0] : NULL;
     return own && is_shard(folder, own, name, match) ? own : NULL;
 }
