@@ -21,12 +21,15 @@ static char *stats_text(const Mount *mount)
                           "  \"cache_hits\": %" PRIuFAST64 ",\n"
                           "  \"cache_misses\": %" PRIuFAST64 ",\n"
                           "  \"cache_bytes\": %" PRIu64 ",\n"
+                          "  \"plans_made\": %" PRIuFAST64 ",\n"
+                          "  \"files_laid_out\": %" PRIuFAST64 ",\n"
                           "  \"device\": \"%s\"\n"
                           "}\n",
                           atomic_load(&stats.bytes_served), atomic_load(&stats.bytes_computed),
                           atomic_load(&stats.bytes_hashed), atomic_load(&stats.source_bytes_read),
                           atomic_load(&stats.cache_hits), atomic_load(&stats.cache_misses),
-                          runtime_cache_bytes(mount->runtime), runtime_device(mount->runtime));
+                          runtime_cache_bytes(mount->runtime), atomic_load(&stats.plans_made),
+                          atomic_load(&stats.files_laid_out), runtime_device(mount->runtime));
     return length < 0 ? NULL : text;
 }
 

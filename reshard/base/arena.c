@@ -243,3 +243,12 @@ bool strings_contain(const Strings *strings, const char *text)
             return true;
     return false;
 }
+
+Strings strings_copy(Arena *arena, const Strings *strings)
+{
+    Strings copy = {0};
+    RESERVE(arena, copy, strings->count);
+    FOR_EACH(item, *strings)
+        PUSH(arena, copy, arena_strdup(arena, *item));
+    return copy;
+}

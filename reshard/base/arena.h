@@ -73,6 +73,7 @@ typedef VECTOR(const char *) Strings;
 typedef VECTOR(char) Buffer;
 
 bool strings_contain(const Strings *strings, const char *text);
+Strings strings_copy(Arena *arena, const Strings *strings); /* the texts too */
 
 /* Both keep a NUL after the buffer's last byte. */
 void buffer_append(Arena *arena, Buffer *buffer, const void *bytes, size_t size);

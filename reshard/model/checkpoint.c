@@ -50,7 +50,8 @@ Families checkpoint_candidates(const Checkpoint *checkpoint)
     const Folder *folder = checkpoint->folder;
     if (checkpoint->nominees.count)
         return checkpoint->nominees;
-    return catalog_candidates(folder->arena, folder->site->catalog, checkpoint->reader->name, checkpoint->pattern);
+    return catalog_candidates(folder->arena, folder->site->catalog, checkpoint->reader->name,
+                              checkpoint->pattern);
 }
 
 /* Rules that happen to fit some names of another model are of no use. */
@@ -73,7 +74,8 @@ size_t checkpoint_count_covered(Checkpoint *checkpoint, const Family *family)
 
 void checkpoint_nominate(Checkpoint *checkpoint)
 {
-    Families families = catalog_candidates(checkpoint->folder->arena, checkpoint->folder->site->catalog, NULL, NULL);
+    Families families =
+        catalog_candidates(checkpoint->folder->arena, checkpoint->folder->site->catalog, NULL, NULL);
     size_t best = 0;
     FOR_EACH(family, families) {
         size_t score =

@@ -30,12 +30,19 @@ bool model_has_own_names(const Model *model)
     return takes_any && !name_map_fits(family, model);
 }
 
+static const char *tokenizer_patterns[] = {
+    "(tokenizer|vocab|entity_vocab|merges|special_tokens_map|added_tokens|chat_template|tekken|normalizer)*."
+    "*",
+    "*.(model|spm|tiktoken|codes)",
+    "dict.txt",
+};
+
+const Strings tokenizer_files = {tokenizer_patterns, COUNT_OF(tokenizer_patterns),
+                                 COUNT_OF(tokenizer_patterns)};
+
 static bool is_of_tokenizer(const char *name)
 {
-    return pattern_match("(tokenizer|vocab|entity_vocab|merges|special_tokens_map|added_tokens|chat_template|"
-                         "tekken|normalizer)*.*",
-                         name, NULL) ||
-           pattern_match("*.(model|spm|tiktoken|codes)", name, NULL) || !strcmp(name, "dict.txt");
+    return pattern_match_any(&tokenizer_files, name, NULL);
 }
 
 static bool is_companion(const Description *description, const char *name)
@@ -165,9 +172,4 @@ Description *description_read_adapted(Folder *folder, const char *adapter_config
     add_missing_companions(folder, adapter_config, description);
     add_missing_companions(folder, base_config, description);
     return description;
-}
-
-bool description_outdates(const Description *description, const char *name)
-{
-    return description->has_tokenizer && is_of_tokenizer(name);
 }

@@ -32,5 +32,5 @@ const Description *description_read(Folder *folder);
  * file is the one of config=, or else the adapter's, or else the base's. */
 Description *description_read_adapted(Folder *folder, const char *adapter_config, const char *base_config);
 
-/* Whether a file of this name, from elsewhere, would be taken for part of its tokenizer. */
-bool description_outdates(const Description *description, const char *name);
+/* Patterns of the files that transformers takes for parts of a tokenizer. */
+extern const Strings tokenizer_files;

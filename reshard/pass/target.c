@@ -72,7 +72,9 @@ static const Family *choose_target(Arena *arena, const Catalog *catalog, const M
     Arena *scratch = arena_child(arena);
     VECTOR(Choice) choices = {0};
     FOR_EACH(variant, family->variants) {
-        const char *wanted = variant->model_type ? supplied_name : family->target.keeps_architecture ? own_name : NULL;
+        const char *wanted = variant->model_type                 ? supplied_name
+                             : family->target.keeps_architecture ? own_name
+                                                                 : NULL;
         bool is_preferred = wanted && variant->architecture && !strcmp(variant->architecture, wanted);
         PUSH(scratch, choices, (Choice){variant, is_preferred ? 0 : variant_distance(variant)});
     }

@@ -54,11 +54,23 @@ void plan_add_target_files(Plan *plan)
         add_copies(plan, &plan->source->evidence.supplied->tokenizer);
 }
 
-bool plan_outdates(const Plan *plan, const char *name)
+Outdated plan_outdated(Arena *arena, const Plan *plan)
 {
+    if (!*plan->view.as)
+        return (Outdated){0};
     const TargetFiles *target = &plan->model->family->target;
-    return pattern_match_any(&target->stale, name, NULL) ||
-           (plan->view.merged_lora && pattern_match("adapter_*", name, NULL)) ||
-           (plan->model->description && description_outdates(plan->model->description, name)) ||
-           (has_supplied_tokenizer(plan) && strings_contain(&target->tokenizer, name));
+    Outdated outdated = {.patterns = strings_copy(arena, &target->stale)};
+    if (has_supplied_tokenizer(plan))
+        outdated.names = strings_copy(arena, &target->tokenizer);
+    if (plan->view.merged_lora)
+        PUSH(arena, outdated.patterns, "adapter_*");
+    if (plan->model->description && plan->model->description->has_tokenizer)
+        FOR_EACH(pattern, tokenizer_files)
+            PUSH(arena, outdated.patterns, *pattern);
+    return outdated;
+}
+
+bool outdated_includes(const Outdated *outdated, const char *name)
+{
+    return strings_contain(&outdated->names, name) || pattern_match_any(&outdated->patterns, name, NULL);
 }

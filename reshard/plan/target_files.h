@@ -7,5 +7,10 @@
  * and the tokenizer of config=. */
 void plan_add_target_files(Plan *plan);
 
-/* Whether a source file of this name would misdescribe what the plan puts beside it. */
-bool plan_outdates(const Plan *plan, const char *name);
+/* The source files that would misdescribe what a plan puts beside them. */
+typedef struct {
+    Strings names, patterns;
+} Outdated;
+
+Outdated plan_outdated(Arena *arena, const Plan *plan); /* none without as= */
+bool outdated_includes(const Outdated *outdated, const char *name);

@@ -14,6 +14,8 @@ typedef struct {
     atomic_uint_fast64_t source_bytes_read; /* whether mapped or read */
     atomic_uint_fast64_t cache_hits;
     atomic_uint_fast64_t cache_misses;
+    atomic_uint_fast64_t plans_made;
+    atomic_uint_fast64_t files_laid_out;
 } Stats;
 
 extern Stats stats;

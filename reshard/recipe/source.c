@@ -156,13 +156,49 @@ const Identity *source_identity(const Source *source)
     return &source->identity;
 }
 
-uint64_t source_fingerprint(const Source *source)
+static uint64_t fingerprint_of(const struct stat *file, uint64_t place)
 {
-    const struct stat *file = &source->stat;
-    uint64_t facts[] = {source->identity.place, file->st_ino,          file->st_size,
-                        file->st_mtim.tv_sec,   file->st_mtim.tv_nsec, file->st_ctim.tv_sec,
+    uint64_t facts[] = {place,
+                        file->st_ino,
+                        file->st_size,
+                        file->st_mtim.tv_sec,
+                        file->st_mtim.tv_nsec,
+                        file->st_ctim.tv_sec,
                         file->st_ctim.tv_nsec};
     return hash_bytes(facts, sizeof facts);
+}
+
+uint64_t source_fingerprint(const Source *source)
+{
+    return fingerprint_of(&source->stat, source->identity.place);
+}
+
+static uint64_t generation_of(const struct stat *file, uint64_t place)
+{
+    const uint64_t version[] = {file->st_dev, fingerprint_of(file, place)};
+    return hash_bytes(version, sizeof version);
+}
+
+uint64_t source_generation(const Source *source)
+{
+    return generation_of(&source->stat, source->identity.place);
+}
+
+SourceMark source_mark(Arena *arena, const Source *source)
+{
+    return (SourceMark){arena_strdup(arena, source->path), source_generation(source),
+                        source->identity.place != 0};
+}
+
+/* With no file held open, another file system may have been mounted in its place. */
+bool mark_is_current(const SourceMark *mark)
+{
+    struct stat now;
+    if (!mark->has_place)
+        return !stat(mark->path, &now) && generation_of(&now, 0) == mark->generation;
+    SCOPED_FD int fd = open(mark->path, O_PATH | O_CLOEXEC);
+    return fd >= 0 && !fstat(fd, &now) &&
+           generation_of(&now, identity_of(fd, mark->path, &now).place) == mark->generation;
 }
 
 Mapping *source_mapping(const Source *source)

@@ -22,8 +22,21 @@ const Identity *source_identity(const Source *source);
  * elsewhere for as long as the file system stays mounted. */
 uint64_t source_fingerprint(const Source *source);
 
+/* The same with its device, for this process alone. */
+uint64_t source_generation(const Source *source);
+
 /* Whether its path still leads to this very version. Thread-safe. */
 bool source_is_current(const Source *source);
+
+/* What it takes to ask that once the file is closed. */
+typedef struct {
+    const char *path;
+    uint64_t generation;
+    bool has_place; /* see Identity */
+} SourceMark;
+
+SourceMark source_mark(Arena *arena, const Source *source);
+bool mark_is_current(const SourceMark *mark);
 
 /* ---- For recipes; all are thread-safe ---- */
 

@@ -90,7 +90,8 @@ static void add_built_in(Loader *loader, Shelves *shelves, const RulesFile *addi
         if (object_path((*file)->root, "convert.as"))
             PUSH(loader->arena, shelves->targets, files);
         if (files->outline->layout)
-            PUSH(loader->arena, shelves->families, additions ? family_files(loader, *file, NULL, additions) : files);
+            PUSH(loader->arena, shelves->families,
+                 additions ? family_files(loader, *file, NULL, additions) : files);
     }
 }
 
@@ -101,7 +102,8 @@ static void add_considered(Loader *loader, Catalog *catalog, Shelves *shelves, c
     FOR_EACH(entry, shelves->families) {
         FamilyFiles *files = *entry;
         bool is_chosen = catalog->chosen && files->family == catalog->chosen;
-        if (!files->outline->layout || (catalog->chosen ? !is_chosen : !object_get(files->file->root, "detect")))
+        if (!files->outline->layout ||
+            (catalog->chosen ? !is_chosen : !object_get(files->file->root, "detect")))
             continue;
         PUSH(arena, shelves->considered, files);
         if (rules_files_find(&files->lineage, DEFAULT_BASE))
@@ -213,7 +215,8 @@ Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *la
     Families families = {0};
     FOR_EACH(files, catalog->shelves->considered) {
         const Family *outline = (*files)->outline;
-        if ((!layout || !strcmp(outline->layout, layout)) && (!shards || strings_contain(&outline->shards, shards)))
+        if ((!layout || !strcmp(outline->layout, layout)) &&
+            (!shards || strings_contain(&outline->shards, shards)))
             PUSH(arena, families, family_read(*files));
     }
     return families;

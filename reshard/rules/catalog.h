@@ -1,5 +1,5 @@
-/* The families that a mount knows: the built-in ones, and the user's rules file. Each is read when it is first
- * asked for, by any thread. */
+/* The families that a mount knows: the built-in ones, and the user's rules file. Each is read when it is
+ * first asked for, by any thread. */
 #pragma once
 
 #include "reshard/rules/family.h"
@@ -35,7 +35,8 @@ const Family *catalog_for_config(Arena *arena, const Catalog *catalog, const Evi
 /* All of them, the user's first. */
 Families catalog_families(Arena *arena, const Catalog *catalog);
 
-/* Those that may be taken for a checkpoint in this layout, with this pattern of shards; NULL stands for any. */
+/* Those that may be taken for a checkpoint in this layout, with this pattern of shards; NULL stands for any.
+ */
 Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *layout, const char *shards);
 
 /* The candidates that have other files than DeepSpeed's, each as if it had those; see own_ranks.h. */

@@ -123,14 +123,16 @@ static Family *read_lineage(const FamilyFiles *files)
 
 /* ---- Its variants ---- */
 
-static void add_variant(Family *family, const FamilyFiles *files, const char *architecture, const Object *type)
+static void add_variant(Family *family, const FamilyFiles *files, const char *architecture,
+                        const Object *type)
 {
     Arena *arena = files->loader->arena;
-    PUSH(arena, family->variants, (Variant){architecture, object_text(type), arena_copy(arena, files, sizeof *files)});
+    PUSH(arena, family->variants,
+         (Variant){architecture, object_text(type), arena_copy(arena, files, sizeof *files)});
 }
 
-/* One for each architecture that is or extends the family's, and has a section for its framework. Returns their
- * model types, or NULL if it can have none. */
+/* One for each architecture that is or extends the family's, and has a section for its framework. Returns
+ * their model types, or NULL if it can have none. */
 static Object *add_variants(Family *family, const FamilyFiles *own)
 {
     Loader *loader = own->loader;

@@ -17,7 +17,8 @@ static Phrase *phrase_of(const Parser *parser, const Object *value)
     Phrase *phrase = map_get_at(parser->file->phrases, value);
     if (!phrase) {
         phrase = NEW(parser->arena, Phrase);
-        phrase->place = arena_printf(parser->arena, "%s:%u", parser->file->name, value->line ? value->line : 1);
+        phrase->place =
+            arena_printf(parser->arena, "%s:%u", parser->file->name, value->line ? value->line : 1);
         map_set_at(parser->arena, parser->file->phrases, value, phrase);
     }
     return phrase;

@@ -269,17 +269,14 @@ bool folder_is_current(const Folder *folder)
     FOR_EACH(source, folder->sources)
         if (!source_is_current(*source))
             return false;
+    FOR_EACH(mark, folder->marks)
+        if (!mark_is_current(mark))
+            return false;
     FOR_EACH(listing, folder->listings)
         if (!site_only_name((*listing)->site, (*listing)->path) && !listing_is_current(*listing))
             return false;
     return (site_only_name(folder->site, folder->path) || listing_is_current(folder)) &&
            paths_are_current(folder);
-}
-
-uint64_t source_generation(const Source *source)
-{
-    const uint64_t version[] = {source_stat(source)->st_dev, source_fingerprint(source)};
-    return hash_bytes(version, sizeof version);
 }
 
 uint64_t folder_generation(const Folder *folder)

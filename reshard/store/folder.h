@@ -64,6 +64,7 @@ typedef struct Folder {
     /* What must stay as it is for the scan to be current. */
     uint64_t listing;
     VECTOR(Source *) sources;
+    VECTOR(SourceMark) marks; /* in place of those, in a closed copy */
     VECTOR(Gate) gates;
     Map gate_paths;
     Strings absent;
@@ -110,4 +111,7 @@ bool folder_is_current(const Folder *folder);
 
 /* The same for any two scans that found the same. */
 uint64_t folder_generation(const Folder *folder);
-uint64_t source_generation(const Source *source);
+
+/* A copy that holds no file open, and still says whether it is current. It has the names, but no
+ * checkpoints and no neighbours. */
+const Folder *folder_closed(Arena *arena, const Folder *folder);

@@ -28,7 +28,7 @@ bool request_run(Engine *engine, const View *view, void (*work)(Request *request
                  void *context, Error *error)
 {
     static const View weights_only = {.drop_optimizer = true};
-    Call call = {{engine, arena_new(), view ? view : &weights_only}, work, context};
+    Call call = {{engine, arena_new(), .view = view ? view : &weights_only}, work, context};
     if (!call.request.arena)
         return error_set(error, ENOMEM, "out of memory");
     bool done = attempt(run_call, &call, error);
@@ -65,7 +65,8 @@ static void open_site(Request *request, void *source)
     char here[PATH_MAX];
     site->started_in = getcwd(here, sizeof here) ? arena_strdup(arena, here) : NULL;
     site->catalog = catalog_load(arena, site->options->source.rules, site->options->source.family);
-    engine->memo = memo_new(arena);
+    engine->summaries = memo_new(arena, false); /* first, since it must go last */
+    engine->memo = memo_new(arena, true);
 }
 
 Engine *engine_open(const char *source, const Options *options, Error *error)
@@ -141,6 +142,7 @@ typedef struct {
 static void list_folder(Request *request, void *context)
 {
     const Listing *listing = context;
+    request->takes_summaries = true;
     tree_list(request, listing->path, listing->each, listing->context);
 }
 
@@ -179,10 +181,34 @@ Entry *engine_lookup(Engine *engine, const View *view, const char *path, Error *
     return engine_trace(engine, view, path, NULL, error);
 }
 
+typedef struct {
+    Request *request;
+    Lookup *lookup;
+} Trial;
+
+static void look_up_in_summaries(void *argument)
+{
+    const Trial *trial = argument;
+    trial->request->takes_summaries = true;
+    look_up(trial->request, trial->lookup);
+}
+
+/* What a summary lacks, a plan may have. */
+static void look_up_briefly(Request *request, void *lookup)
+{
+    Error error;
+    if (attempt(look_up_in_summaries, &(Trial){request, lookup}, &error))
+        return;
+    if (!request->took_summary)
+        refuse_with(&error);
+    request->takes_summaries = false;
+    look_up(request, lookup);
+}
+
 Entry *engine_stat(Engine *engine, const View *view, const char *path, Origin *origin, Error *error)
 {
     Lookup lookup = {path, tree_stat, origin, NULL};
-    request_run(engine, view, look_up, &lookup, error);
+    request_run(engine, view, look_up_briefly, &lookup, error);
     return lookup.entry;
 }
 

@@ -90,8 +90,8 @@ bool origin_path_in_tag(const Origin *origin, const char *path, char out[PATH_MA
 /* engine_lookup(), which also stores the origin. */
 Entry *engine_trace(Engine *engine, const View *view, const char *path, Origin *origin, Error *error);
 
-/* The same for a caller that needs no `content`: it lays a file out only the first time. `origin` may be
- * NULL. */
+/* The same for a caller that needs no `content`, no `sources` and no entry_is_current(): it plans a tag and
+ * lays a file out only the first time. `origin` may be NULL. */
 Entry *engine_stat(Engine *engine, const View *view, const char *path, Origin *origin, Error *error);
 
 /* What processes compare to see that they work on the same view. Unlike a generation, it does not depend on

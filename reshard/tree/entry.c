@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "reshard/recipe/fingerprint.h"
+#include "reshard/recipe/read.h"
 #include "reshard/store/access.h"
 #include "reshard/tree/tree.h"
 
@@ -79,40 +80,39 @@ static Resolved resolve(Arena *arena, const Folder *folder, const char *path)
     return resolved;
 }
 
-/* The entry of a measured file, without its content. */
+/* The entry of a measured file, without its content and sources. */
 static void *make_measured(Arena *arena, void *context)
 {
     const Target *target = context;
-    const VirtualFile *file = target->virtual->file;
-    const Folder *folder = target->presentation->folder;
+    const Virtual *virtual = target->virtual;
     Held *held = NEW(arena, Held);
     Entry *entry = &held->entry;
-    *entry = (Entry){.rank = file->rank, .sources = file->sources, .is_tracker = file->is_tracker};
-    const Neighbour *origin = file->origin ? map_get(&folder->neighbours, file->origin) : NULL;
-    if (origin && origin->source) {
-        entry->stat = origin->access;
-        PUSH(arena, entry->sources, path_join(arena, folder->relative, file->origin));
-    } else {
-        entry->stat = folder->access;
-    }
-    if (!entry->sources.count)
-        entry->sources = target->presentation->source_names;
-    set_size(entry, target->virtual->size);
+    *entry = (Entry){.stat = *virtual->access, .rank = virtual->rank, .is_tracker = virtual->is_tracker};
+    set_size(entry, virtual->size);
     entry->generation = generation_under(&entry->stat, target->presentation->generation);
-    stamp(&entry->stat.st_mtim, target->virtual->fingerprint);
-    stamp(&entry->stat.st_ctim, target->virtual->fingerprint);
+    stamp(&entry->stat.st_mtim, virtual->fingerprint);
+    stamp(&entry->stat.st_ctim, virtual->fingerprint);
     return held;
 }
 
 static void *make_virtual(Arena *arena, void *context)
 {
+    const Presentation *presentation = ((const Target *)context)->presentation;
     Virtual *virtual = (Virtual *)((const Target *)context)->virtual;
-    const Recipe *recipe = virtual->file->build(arena, virtual->file);
+    const VirtualFile *file = virtual->file;
+    const Recipe *recipe = file->build(arena, file);
+    stats.files_laid_out++;
     virtual->size = recipe_size(recipe);
     virtual->fingerprint = recipe_fingerprint(recipe);
     virtual->is_measured = true;
     Held *held = make_measured(arena, context);
-    set_content(&held->entry, recipe);
+    Entry *entry = &held->entry;
+    set_content(entry, recipe);
+    entry->sources = file->sources;
+    if (tree_rewritten(presentation, file))
+        PUSH(arena, entry->sources, path_join(arena, presentation->folder->relative, file->origin));
+    if (!entry->sources.count)
+        entry->sources = presentation->source_names;
     return held;
 }
 
@@ -157,7 +157,8 @@ static void *make_folder(Arena *arena, void *context)
 static Entry *get(Request *request, Item *parent, const char *key, void *(*make)(Arena *, void *),
                   const void *context)
 {
-    Item *item = memo_get(request->engine->memo, request->arena, parent, key, make, (void *)context);
+    Item *item = memo_get(parent ? item_memo(parent) : request->engine->memo, request->arena, parent, key,
+                          make, (void *)context);
     Held *held = item_value(item);
     held->item = item;
     return &held->entry;
@@ -224,7 +225,7 @@ Entry *tree_entry(Request *request, const Target *target)
     const Virtual *virtual = target->virtual;
     if (!virtual && target->name && target->name->kind != NAME_FOLDER)
         return get_passed(request, target);
-    Entry *entry = virtual && virtual->file
+    Entry *entry = virtual && !virtual->is_folder
                        ? get(request, target->presentation->item, virtual->path, make_virtual, target)
                        : get(request, NULL, NULL, make_folder, target);
     return virtual ? narrow_by_skipped_folders(request, target, entry) : entry;
@@ -232,7 +233,10 @@ Entry *tree_entry(Request *request, const Target *target)
 
 Entry *tree_stat(Request *request, const Target *target)
 {
-    if (!target->virtual || !target->virtual->is_measured)
+    const Virtual *virtual = target->virtual;
+    if (virtual && !virtual->is_folder && !virtual->file && !virtual->is_measured)
+        refuse("%s has not been laid out", virtual->path);
+    if (!virtual || !virtual->is_measured)
         return tree_entry(request, target);
     Entry *entry = get(request, target->presentation->item, NULL, make_measured, target);
     return narrow_by_skipped_folders(request, target, entry);

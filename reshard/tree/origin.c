@@ -7,19 +7,17 @@
 void tree_origin(const Request *request, const Target *target, Origin *origin)
 {
     *origin = (Origin){0};
-    const VirtualFile *file = target->virtual ? target->virtual->file : NULL;
-    if (!file)
+    if (!target->virtual || target->virtual->is_folder)
         return;
     const Folder *folder = target->presentation->folder;
     const char *home = target->scan.folder->relative;
-    const char *subfolder = *request->view->as ? file->plan->model->family->target.tag : NULL;
     origin->tag = folder->relative;
     origin->follows_newest = strcmp(home, origin->tag) != 0;
-    origin->is_stand_in = path_is_above(file->path);
+    origin->is_stand_in = path_is_above(target->virtual->path);
     origin->version = target->presentation->version;
     snprintf(origin->home, sizeof origin->home, "%s", home);
     snprintf(origin->shards_in, sizeof origin->shards_in, "%s",
-             path_join(request->arena, home, subfolder ? subfolder : ""));
+             path_join(request->arena, home, target->presentation->shards_in));
     origin->shard = target->virtual->shard;
     origin->shard_count = target->presentation->shard_count;
 }

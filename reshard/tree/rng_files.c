@@ -38,19 +38,15 @@ static int count_ranks(Arena *arena, const Folder *folder, const Kind *kind)
 }
 
 /* That of the checkpoint which the folder's random states belong to, or NULL. */
-static const Plan *plan_beside(Request *request, Scan scan)
+static const Presentation *presentation_beside(Request *request, Scan scan)
 {
-    const Folder *folder = scan.folder;
-    if (!folder->checkpoints.count || folder->checkpoints.items[0]->reader != &fsdp_reader) {
-        const char *tag = folder_name(folder, tracker_names[TRACKER_LATEST])
-                              ? tree_tracked_tag(request->arena, folder)
-                              : NULL;
-        if (!tag)
-            return NULL;
-        scan = tree_descend(request, scan, tag);
-    }
-    const Presentation *presentation = tree_present(request, scan);
-    return presentation->plans.count ? presentation->plans.items[0] : NULL;
+    const Presentation *own = tree_present(request, scan);
+    if (own->reader == &fsdp_reader)
+        return own;
+    const char *tag = folder_name(scan.folder, tracker_names[TRACKER_LATEST])
+                          ? tree_tracked_tag(request->arena, scan.folder)
+                          : NULL;
+    return tag ? tree_present(request, tree_descend(request, scan, tag)) : NULL;
 }
 
 RngFiles tree_rng_files(Request *request, Scan scan)
@@ -63,14 +59,14 @@ RngFiles tree_rng_files(Request *request, Scan scan)
         return files;
     for (const Kind *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++) {
         int saved = count_ranks(arena, folder, kind);
-        const Plan *plan = saved ? plan_beside(request, scan) : NULL;
-        if (!plan)
+        const Presentation *beside = saved ? presentation_beside(request, scan) : NULL;
+        if (!beside || !beside->reader)
             continue;
-        int saved_mp = plan->source->sizes.mp;
+        int saved_mp = beside->saved_sizes.mp;
         int saved_dp = saved / saved_mp;
-        int mp = plan->sizes.mp;
+        int mp = beside->sizes.mp;
         int ranks = mp * (view->dp ? view->dp : saved_dp);
-        if (saved % saved_mp || plan->source->sizes.pp * plan->sizes.pp > 1 ||
+        if (saved % saved_mp || beside->saved_sizes.pp * beside->sizes.pp > 1 ||
             (ranks == saved && mp == saved_mp))
             continue;
         for (int rank = 0; rank < saved; rank++)

@@ -16,7 +16,9 @@ enum {
 };
 
 typedef struct {
-    Folder *folder;
+    const Folder *folder;
+    const Presentation *summary; /* or NULL */
+    const char *key;
     struct timespec changed; /* the folder's own time, before it was listed */
     atomic_int_fast64_t checked;
 } Scanned;
@@ -25,6 +27,7 @@ typedef struct {
     const Request *request;
     const char *relative;
     const Resolved *resolved;
+    const char *key;
 } Order;
 
 static int64_t milliseconds(void)
@@ -37,15 +40,15 @@ static int64_t milliseconds(void)
 static void *make_scan(Arena *arena, void *context)
 {
     const Order *order = context;
-    Scanned *scanned = NEW(arena, Scanned);
-    scanned->changed = order->resolved->stat.st_ctim;
-    scanned->folder =
+    Folder *folder =
         folder_list(arena, &order->request->engine->site, order->resolved->path, order->relative);
-    scanned->folder->with_optimizer = !order->request->view->drop_optimizer;
-    tree_set_needs(scanned->folder, order->request->view);
-    layouts_find(scanned->folder);
-    layouts_read(scanned->folder);
-    scanned->checked = milliseconds();
+    folder->with_optimizer = !order->request->view->drop_optimizer;
+    tree_set_needs(folder, order->request->view);
+    layouts_find(folder);
+    layouts_read(folder);
+    Scanned *scanned = NEW(arena, Scanned);
+    *scanned = (Scanned){folder, NULL, arena_strdup(arena, order->key), order->resolved->stat.st_ctim,
+                         milliseconds()};
     return scanned;
 }
 
@@ -70,28 +73,100 @@ bool scan_is_current_to_open(Item *scan)
 
 static bool is_trusted(const Scanned *scanned, const struct stat *now)
 {
-    return (scanned->folder->names.count > SMALL_FOLDER || scanned->folder->sources.count > MANY_SOURCES) &&
+    const Folder *folder = scanned->folder;
+    return (folder->names.count > SMALL_FOLDER ||
+            folder->sources.count + folder->marks.count > MANY_SOURCES) &&
            milliseconds() - scanned->checked < TRUST_MILLISECONDS &&
            now->st_ctim.tv_sec == scanned->changed.tv_sec && now->st_ctim.tv_nsec == scanned->changed.tv_nsec;
 }
+
+static bool may_use(Item *scan, const struct stat *now)
+{
+    return is_trusted(item_value(scan), now) || scan_is_current(scan);
+}
+
+static Scan scan_of(Item *item)
+{
+    const Scanned *scanned = item_value(item);
+    return (Scan){item, scanned->folder, scanned->summary};
+}
+
+/* ---- Summaries ---- */
+
+static const char *summary_key(Arena *arena, const char *view, const char *scan_key)
+{
+    return arena_printf(arena, "%s %s", view, scan_key);
+}
+
+typedef struct {
+    const Scanned *scanned;
+    const char *view;
+    const Presentation *presentation;
+} Dropped;
+
+static void *make_summary(Arena *arena, void *context)
+{
+    const Dropped *dropped = context;
+    const Presentation *summary = presentation_summary(arena, dropped->presentation);
+    Scanned *scanned = NEW(arena, Scanned);
+    /* As never checked: its scan may have gone because a file changed. */
+    *scanned = (Scanned){summary->folder, summary, .changed = dropped->scanned->changed};
+    return scanned;
+}
+
+static void store_summary(Request *request, void *context)
+{
+    const Dropped *dropped = context;
+    const char *key = summary_key(request->arena, dropped->view, dropped->scanned->key);
+    Item *older = memo_find(request->engine->summaries, request->arena, key);
+    if (older)
+        item_forget(older);
+    memo_get(request->engine->summaries, request->arena, NULL, key, make_summary, context);
+}
+
+void scan_leave_summary(Engine *engine, Item *scan, const char *view, const Presentation *presentation)
+{
+    request_run(engine, NULL, store_summary, &(Dropped){item_value(scan), view, presentation}, &(Error){0});
+}
+
+/* A summary goes when its folder is scanned again, so `stat` never contradicts what an `open` has found. */
+static Item *find_summary(Request *request, const char *scan_key, const struct stat *now)
+{
+    char view[VIEW_NAME_SIZE];
+    view_name(request->view, view);
+    Item *item =
+        memo_find(request->engine->summaries, request->arena, summary_key(request->arena, view, scan_key));
+    if (item && request->takes_summaries && may_use(item, now)) {
+        request->took_summary = true;
+        return item;
+    }
+    if (item)
+        item_forget(item);
+    return NULL;
+}
+
+/* ---- Scans ---- */
 
 static Scan scan_folder(Request *request, const char *base, const char *name, const char *relative)
 {
     Resolved resolved;
     if (!site_resolve(request->arena, &request->engine->site, base, name, &resolved))
         refuse_errno("cannot open %s", path_join(request->arena, base, name));
-    Order order = {request, relative, &resolved};
     Needs needs = needs_of_view(request->view);
     const char *key = arena_printf(request->arena, "scan %d%d%d%d%d%d%d%d %s %zu %s %s",
                                    request->view->drop_optimizer, needs.master_weights, needs.merged_lora,
                                    needs.description, needs.any_model, needs.tensors_only, needs.tokenizer,
                                    needs.floats, needs.float_type ? needs.float_type->name : "",
                                    strlen(relative), relative, resolved.path);
+    Item *item = find_summary(request, key, &resolved.stat);
+    if (item)
+        return scan_of(item);
     Memo *memo = request->engine->memo;
-    Item *item = memo_get(memo, request->arena, NULL, key, make_scan, &order);
-    if (!is_trusted(item_value(item), &resolved.stat) && !scan_is_current(item))
+    Order order = {request, relative, &resolved, key};
+    item = memo_get(memo, request->arena, NULL, key, make_scan, &order);
+    if (!may_use(item, &resolved.stat))
         item = memo_get(memo, request->arena, NULL, key, make_scan, &order);
-    return (Scan){item, ((const Scanned *)item_value(item))->folder};
+    return scan_of(item);
 }
 
 Scan tree_descend(Request *request, Scan parent, const char *name)

@@ -32,7 +32,7 @@ static void follow_descriptor(Request *request, Target *target, Scan home, const
         return;
     }
     /* A scan does not watch the folders above it, so it may be older than the descriptor. */
-    if (!map_get(&scan.folder->neighbours, path)) {
+    if (!map_get(scan.summary ? &scan.summary->by_path : &scan.folder->neighbours, path)) {
         item_forget(scan.item);
         scan = tree_descend(request, home, step);
     }

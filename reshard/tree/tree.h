@@ -2,19 +2,23 @@
  *
  * Three kinds of item are remembered, each holding the one before: the Scan of a folder, its Presentation
  * under a view, and a laid-out file. When a folder changes its scan is forgotten, and all that hangs from it.
+ *
+ * A presentation that is dropped leaves a summary: the names, sizes and times that it showed, with no plan
+ * and no open file. While the folder stays as it is, that answers `readdir` and `stat`.
  */
 #pragma once
 
+#include "reshard/base/memo.h"
 #include "reshard/model/checkpoint.h"
-#include "reshard/plan/plan.h"
+#include "reshard/plan/target_files.h"
 #include "reshard/store/names.h"
 #include "reshard/tree/engine.h"
-#include "reshard/tree/memo.h"
 
 struct Engine {
     Arena *arena;
     Site site;
     Memo *memo;
+    Memo *summaries;
     const char *location;
     bool location_is_named;
 };
@@ -24,6 +28,8 @@ typedef struct {
     Engine *engine;
     Arena *arena;
     const View *view;
+    bool takes_summaries; /* in place of scans and presentations */
+    bool took_summary;
 } Request;
 
 /* Runs `work` with a new request. A NULL view is the source's own, without the optimizer. */
@@ -33,6 +39,7 @@ bool request_run(Engine *engine, const View *view, void (*work)(Request *request
 typedef struct {
     Item *item;
     const Folder *folder;
+    const struct Presentation *summary; /* NULL unless it is one; then `folder` is a closed copy */
 } Scan;
 
 /* The current scan of a folder, by its path from the root. */
@@ -40,6 +47,10 @@ Scan tree_scan(Request *request, const char *relative);
 
 /* The scan of a name in a scanned folder. */
 Scan tree_descend(Request *request, Scan parent, const char *name);
+
+/* Makes the summary of a presentation of the scan, under the view of this name. */
+void scan_leave_summary(Engine *engine, Item *scan, const char *view,
+                        const struct Presentation *presentation);
 
 /* Checks every file of the scan, and forgets it if one has changed. With hundreds of files, once a second. */
 bool scan_is_current_to_open(Item *scan);
@@ -67,8 +78,11 @@ Scan tree_newest_scan(Request *request);
 /* What a view puts in a folder. */
 typedef struct {
     const char *path;
-    const VirtualFile *file; /* NULL for a folder that holds virtual files */
-    size_t shard;            /* how many shards come before it */
+    const VirtualFile *file;   /* NULL for a folder, and in a summary */
+    const struct stat *access; /* its owner, mode and times */
+    const char *rank;
+    size_t shard; /* how many shards come before it */
+    bool is_folder, is_tracker;
 
     /* Noted when the file is first laid out, so that `stat` never needs that again. */
     _Atomic uint64_t size;
@@ -76,21 +90,34 @@ typedef struct {
     atomic_bool is_measured;
 } Virtual;
 
-typedef struct {
+typedef struct Presentation {
     Item *item;
     const Folder *folder;
-    VECTOR(const Plan *) plans;
+    VECTOR(const Plan *) plans; /* none in a summary */
     VECTOR(const Virtual *) virtuals;
     Map by_path;
     size_t shard_count;
 
+    /* Of the first plan. */
+    const Reader *reader; /* NULL if there is none */
+    Grid saved_sizes, sizes;
+    const char *shards_in; /* the subfolder that as= puts them in, or "" */
+    Outdated outdated;
+    Strings descriptors; /* of any plan, by their paths from the folder */
+
     /* Of the folder, and the same for each file. */
-    Strings source_names;
+    Strings source_names; /* none in a summary */
     uint64_t generation;
     uint64_t version; /* of its shards alone */
 } Presentation;
 
 const Presentation *tree_present(Request *request, Scan scan);
+
+/* The source file that a virtual one is a rewritten copy of, or NULL. */
+const Neighbour *tree_rewritten(const Presentation *presentation, const VirtualFile *file);
+
+/* A copy that needs neither its plans nor its scan. */
+const Presentation *presentation_summary(Arena *arena, const Presentation *presentation);
 
 /* What a view shows in a folder: its own presentation or, under as=, that of its newest tag. */
 const Presentation *tree_shown_in(Request *request, Scan scan);
@@ -124,7 +151,7 @@ void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context);
 
 Entry *tree_entry(Request *request, const Target *target);
-/* The same, but perhaps without its content. */
+/* The same, but perhaps without its content and sources. Refuses a summary's file that was never laid out. */
 Entry *tree_stat(Request *request, const Target *target);
 
 /* See engine_trace(), engine_fingerprint() and engine_check_saved(). */

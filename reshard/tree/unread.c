@@ -60,11 +60,12 @@ static void probe_torch_file(void *argument)
 
 static const char *find_weights(Arena *scratch, const Folder *folder, const Plan *plan)
 {
+    Outdated outdated = plan ? plan_outdated(scratch, plan) : (Outdated){0};
     int parsed = 0;
     FOR_EACH(name, folder->names) {
         if (name->claimed || name->kind != NAME_FILE || name->name[0] == '.' ||
             pattern_match("*optim(izer|_|-|.)*", name->name, NULL) ||
-            (plan && *plan->view.as && plan_outdates(plan, name->name)))
+            outdated_includes(&outdated, name->name))
             continue;
         Probe probe = {scratch, path_join(scratch, folder->path, name->name),
                        pattern_match("*.(safetensors|gguf)", name->name, NULL)};

@@ -3,7 +3,6 @@
 #include <errno.h>
 
 #include "reshard/layout/descriptor/descriptor.h"
-#include "reshard/plan/target_files.h"
 #include "reshard/tree/steps.h"
 #include "reshard/tree/tree.h"
 
@@ -13,7 +12,7 @@ const Presentation *tree_shown_in(Request *request, Scan scan)
 {
     const Folder *folder = scan.folder;
     bool leads_to_tags = !*folder->relative;
-    if (!*request->view->as || folder->checkpoints.count)
+    if (!*request->view->as || folder->checkpoints.count || scan.summary)
         return tree_present(request, scan);
     FOR_EACH(name, folder->names)
         leads_to_tags |= is_tracker_name(name->name);
@@ -23,24 +22,12 @@ const Presentation *tree_shown_in(Request *request, Scan scan)
     return tree_present(request, newest ? tree_descend(request, scan, newest) : scan);
 }
 
-static bool is_descriptor_of(const Checkpoint *checkpoint, const char *name)
-{
-    if (!checkpoint->model.templates.descriptor)
-        return false;
-    FOR_EACH(twin, checkpoint->model.templates.descriptor->twins)
-        if (!strcmp((*twin)->file, name))
-            return true;
-    return !strcmp(checkpoint->model.templates.descriptor->file, name);
-}
-
 static bool is_outdated(Request *request, const Presentation *presentation, Scan scan, const Name *name)
 {
-    if (!*request->view->as || !presentation->plans.count || name->kind != NAME_FILE)
+    if (!*request->view->as || !presentation->reader || name->kind != NAME_FILE)
         return false;
-    FOR_EACH(checkpoint, scan.folder->checkpoints)
-        if (is_descriptor_of(*checkpoint, name->name))
-            return true;
-    return is_tracker_name(name->name) || plan_outdates(presentation->plans.items[0], name->name) ||
+    return is_tracker_name(name->name) || outdated_includes(&presentation->outdated, name->name) ||
+           (presentation->folder == scan.folder && strings_contain(&presentation->descriptors, name->name)) ||
            descriptor_subfolder(request->arena, scan.folder, name->name);
 }
 
@@ -89,7 +76,7 @@ void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context)
 {
     Target target = tree_resolve(request, path);
-    if (target.virtual ? target.virtual->file != NULL : target.name && target.name->kind != NAME_FOLDER)
+    if (target.virtual ? !target.virtual->is_folder : target.name && target.name->kind != NAME_FOLDER)
         refuse_code(ENOTDIR, "%s is not a folder", path);
 
     const Presentation *presentation = target.presentation;
@@ -107,5 +94,5 @@ void tree_list(Request *request, const char *path,
     const char *within = target.virtual ? target.virtual->path : "";
     FOR_EACH(virtual, presentation->virtuals)
         if (!strcmp(path_parent(request->arena, (*virtual)->path), within))
-            each(context, path_base((*virtual)->path), !(*virtual)->file);
+            each(context, path_base((*virtual)->path), (*virtual)->is_folder);
 }

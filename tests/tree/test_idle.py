@@ -9,6 +9,8 @@ from pathlib import Path
 from support.models import Gpt, shard_name
 from support.mounts import BINARY, PATIENCE, contents
 
+HASTE = {"LD_PRELOAD": str(BINARY.with_name("haste.so"))}
+
 
 def holds(daemon, folder):
     """Whether the daemon has a file of the folder open or mapped."""
@@ -29,7 +31,7 @@ def await_release(daemon, folder):
 def test_deleted_shards_are_let_go_unless_a_reader_has_them(ckptfs, tmp_path):
     for tag in ("read", "open", "newest"):
         Gpt(layers=1).save_tag(tmp_path, 2, tag=tag)
-    mount = ckptfs.mount(tmp_path, mp=1, dtype="bf16", env={"LD_PRELOAD": str(BINARY.with_name("haste.so"))})
+    mount = ckptfs.mount(tmp_path, mp=1, dtype="bf16", env=HASTE)
     expected = contents(mount)[f"open/{shard_name(0)}"]
     with open(mount / "open" / shard_name(0), "rb") as still_open:
         with open(mount / "read" / shard_name(0), "rb"):

@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "reshard/tree/memo.h"
+#include "reshard/base/memo.h"
 
 static time_t seconds;
 
@@ -135,7 +135,7 @@ static int set_up(void **state)
 {
     static Bench bench;
     bench = (Bench){.arena = arena_new()};
-    bench.memo = memo_new(bench.arena);
+    bench.memo = memo_new(bench.arena, true);
     *state = &bench;
     return 0;
 }

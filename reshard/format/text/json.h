@@ -5,7 +5,8 @@
 
 /* Reads as Python does: NaN and Infinity are numbers, integers may pass 64 bits, and the last of duplicate
  * keys counts. Accepts a byte order mark. 1 is an INT and 1.0 a FLOAT, so both are written
- * back as they came. A syntax error is refused with `name`, line and column. Each key and value has its `line`. */
+ * back as they came. A syntax error is refused with `name`, line and column. Each key and value has its
+ * `line`. */
 Object *json_read(Arena *arena, const char *text, size_t size, const char *name);
 
 /* Indented, valid UTF-8, with a final newline. Refuses an object that JSON cannot hold. */

@@ -245,8 +245,7 @@ Object *json_read(Arena *arena, const char *text, size_t size, const char *name)
     size_t mark = utf8_mark_length(text, size);
     text += mark;
     size -= mark;
-    Reader reader = {
-        .arena = arena, .scratch = arena_child(arena), .name = name, .size = size};
+    Reader reader = {.arena = arena, .scratch = arena_child(arena), .name = name, .size = size};
     reader.text = arena_copy(reader.scratch, text, size);
     Object *root = convert(&reader, parse(&reader));
     arena_clear(reader.scratch);

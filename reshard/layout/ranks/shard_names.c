@@ -3,7 +3,8 @@
 /* These end as shards do, so a pattern with a free prefix would take them. */
 static bool is_companion(const Catalog *catalog, const char *name)
 {
-    return pattern_match_any(&catalog->parts, name, NULL) || pattern_match("*zero_pp_rank_{dp}_*", name, NULL);
+    return pattern_match_any(&catalog->parts, name, NULL) ||
+           pattern_match("*zero_pp_rank_{dp}_*", name, NULL);
 }
 
 static bool is_shard(Folder *folder, const char *pattern, const char *name, Match *match)

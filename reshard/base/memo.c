@@ -1,4 +1,4 @@
-#include "reshard/tree/memo.h"
+#include "reshard/base/memo.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -43,6 +43,7 @@ struct Memo {
     size_t unused_bytes; /* of idle items, and of the parents that only they hold */
     size_t file_bytes;   /* of idle files */
     size_t largest;
+    bool hold_files;
     bool closing;
 };
 
@@ -94,7 +95,7 @@ static void remove_user(Memo *memo, Item *item)
 
 static bool has_expired(const Item *item)
 {
-    return now() - item->used >= IDLE_SECONDS;
+    return item->memo->hold_files && now() - item->used >= IDLE_SECONDS;
 }
 
 /* Lets go of one hold. What that leaves useless joins `doomed`, children before their parents. */
@@ -130,7 +131,7 @@ static Item *next_to_go(const Memo *memo)
 {
     Item *item = TAILQ_FIRST(&memo->idle);
     bool heavy = memo->unused_bytes > MAX(UNUSED_BYTES, 2 * memo->largest);
-    bool over = memo->idle_count > (heavy ? IDLE_FLOOR : IDLE_ITEMS);
+    bool over = heavy ? memo->idle_count > IDLE_FLOOR : memo->hold_files && memo->idle_count > IDLE_ITEMS;
     if (!item || over || memo->closing || has_expired(item))
         return item;
     if (memo->file_bytes <= FILE_BYTES)
@@ -186,7 +187,8 @@ void item_forget(Item *item)
     struct Queue doomed = TAILQ_HEAD_INITIALIZER(doomed);
     pthread_mutex_lock(&memo->lock);
     unlist(item);
-    for (Item *idle = TAILQ_FIRST(&memo->idle), *next; idle; idle = next) {
+    bool may_have_children = item->holds > 1;
+    for (Item *idle = TAILQ_FIRST(&memo->idle), *next; may_have_children && idle; idle = next) {
         next = TAILQ_NEXT(idle, in_queue);
         if (!is_findable(idle))
             evict(memo, idle, &doomed);
@@ -195,13 +197,16 @@ void item_forget(Item *item)
     unlock_and_free(memo, &doomed);
 }
 
-/* Returns the item, held. One without a value is the caller's to make. NULL when memory is short. */
-static Item *find_or_list(Memo *memo, Item *parent, const char *key)
+static struct Bucket *bucket_of(Memo *memo, const Item *parent, const char *key)
 {
-    size_t size = key ? strlen(key) : 0;
-    struct Bucket *bucket = &memo->buckets[(hash_bytes(key, size) + (uintptr_t)parent / 16) % BUCKETS];
-    Item *item = key ? LIST_FIRST(bucket) : NULL;
-    while (item) {
+    return &memo->buckets[(hash_bytes(key, strlen(key)) + (uintptr_t)parent / 16) % BUCKETS];
+}
+
+/* Returns the item, held, or NULL. Waits for one that is being made. */
+static Item *find(Memo *memo, const Item *parent, const char *key)
+{
+    struct Bucket *bucket = bucket_of(memo, parent, key);
+    for (Item *item = LIST_FIRST(bucket); item;) {
         if (item->parent != parent || strcmp(item->key, key) != 0) {
             item = LIST_NEXT(item, in_bucket);
         } else if (!item->value) {
@@ -213,13 +218,23 @@ static Item *find_or_list(Memo *memo, Item *parent, const char *key)
             return item;
         }
     }
+    return NULL;
+}
 
+/* An item without a value is the caller's to make. NULL when memory is short. */
+static Item *find_or_list(Memo *memo, Item *parent, const char *key)
+{
+    Item *item = key ? find(memo, parent, key) : NULL;
+    if (item)
+        return item;
+    size_t size = key ? strlen(key) : 0;
     item = calloc(1, sizeof *item + size + 1);
     if (!item)
         return NULL;
     *item = (Item){.memo = memo, .parent = parent, .holds = 1, .listed = key != NULL};
     if (key) {
         memcpy(item->key, key, size + 1);
+        struct Bucket *bucket = bucket_of(memo, parent, key);
         LIST_INSERT_HEAD(bucket, item, in_bucket);
     }
     if (parent)
@@ -277,9 +292,25 @@ Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
     return item;
 }
 
+Item *memo_find(Memo *memo, Arena *holder, const char *key)
+{
+    pthread_mutex_lock(&memo->lock);
+    Item *item = find(memo, NULL, key);
+    add_user(memo, item);
+    pthread_mutex_unlock(&memo->lock);
+    if (item)
+        arena_defer(holder, release_item, item);
+    return item;
+}
+
 void *item_value(const Item *item)
 {
     return item->value;
+}
+
+Memo *item_memo(const Item *item)
+{
+    return item->memo;
 }
 
 Item *item_parent(const Item *item)
@@ -301,9 +332,10 @@ static void close_memo(void *argument)
     memo_tidy(memo);
 }
 
-Memo *memo_new(Arena *arena)
+Memo *memo_new(Arena *arena, bool hold_files)
 {
     Memo *memo = NEW(arena, Memo);
+    memo->hold_files = hold_files;
     pthread_mutex_init(&memo->lock, NULL);
     pthread_cond_init(&memo->made, NULL);
     TAILQ_INIT(&memo->idle);
