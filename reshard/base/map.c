@@ -72,7 +72,7 @@ void *map_find(const Map *map, const void *key, size_t size)
     return map->count ? probe(map, key, size, hash_key(key, size))->value : NULL;
 }
 
-void **map_place(Arena *arena, Map *map, const void *key, size_t size)
+static void **place(Arena *arena, Map *map, const void *key, size_t size, bool key_lasts)
 {
     if (size > UINT32_MAX)
         refuse_out_of_memory();
@@ -85,11 +85,21 @@ void **map_place(Arena *arena, Map *map, const void *key, size_t size)
         slot = probe(map, key, size, hash);
     }
     if (size > sizeof slot->key)
-        slot->key.copy = arena_copy(arena, key, size);
+        slot->key.copy = key_lasts ? key : arena_copy(arena, key, size);
     else if (size)
         memcpy(slot->key.bytes, key, size);
     slot->hash = hash;
     slot->size = (uint32_t)size;
     map->count++;
     return &slot->value;
+}
+
+void **map_place(Arena *arena, Map *map, const void *key, size_t size)
+{
+    return place(arena, map, key, size, false);
+}
+
+void **map_place_lasting(Arena *arena, Map *map, const void *key, size_t size)
+{
+    return place(arena, map, key, size, true);
 }

@@ -21,6 +21,9 @@ void *map_find(const Map *map, const void *key, size_t size);
 /* Returns the place of the key's value, NULL in it if the key is new. Valid until the next new key. */
 void **map_place(Arena *arena, Map *map, const void *key, size_t size);
 
+/* The same for a key that lasts as long as the map, and so is not copied. */
+void **map_place_lasting(Arena *arena, Map *map, const void *key, size_t size);
+
 /* The same in every process. Not proof against collisions made on purpose. */
 uint64_t hash_bytes(const void *bytes, size_t size);
 

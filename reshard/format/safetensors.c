@@ -219,14 +219,22 @@ static Object *describe(Arena *arena, const Tensor *tensor, const int64_t offset
     return entry;
 }
 
-static const Recipe *header_recipe(Arena *arena, Arena *scratch, const Object *header)
+/* The header is written a member at a time, since its objects would take ten times its size. */
+static void add_member(Arena *arena, Buffer *header, Arena *scratch, const Object *key, const Object *value)
 {
-    const char *json = json_write_compact(scratch, header);
-    size_t padding = -strlen(json) % WIDEST_ITEM;
-    Buffer bytes = {0};
-    append_little_endian(scratch, &bytes, strlen(json) + padding, LENGTH_SIZE);
-    buffer_printf(scratch, &bytes, "%s%*s", json, (int)padding, "");
-    return recipe_literal(arena, bytes.items, bytes.count);
+    buffer_printf(arena, header, "%s%s:%s", header->count > LENGTH_SIZE ? "," : "{", json_write_compact(scratch, key),
+                  json_write_compact(scratch, value));
+    if (header->count > MAX_JSON_BYTES)
+        refuse("a JSON document would be longer than the limit of %d bytes", MAX_JSON_BYTES);
+}
+
+static const Recipe *finish_header(Arena *arena, Arena *scratch, Buffer *header)
+{
+    buffer_printf(scratch, header, "}%*s", (int)(-(header->count + 1) % WIDEST_ITEM), "");
+    Buffer length = {0};
+    append_little_endian(scratch, &length, header->count - LENGTH_SIZE, LENGTH_SIZE);
+    memcpy(header->items, length.items, LENGTH_SIZE);
+    return recipe_literal(arena, header->items, header->count);
 }
 
 /* The alignment that a tensor leaves intact. */
@@ -240,13 +248,15 @@ static uint64_t alignment_of(const Tensor *tensor, TensorOrder order)
 const Recipe *safetensors_write(Arena *arena, const Object *tensors, TensorOrder order)
 {
     Arena *scratch = arena_child(arena);
-    Object *header = object_container(scratch, OBJECT_DICT);
+    Arena *of_member = arena_child(scratch);
     Object *metadata = object_container(scratch, OBJECT_DICT);
     object_set(scratch, metadata, "format", object_string(scratch, "pt"));
     if (tensors->state)
         FOR_EACH(note, tensors->state->members)
             object_put(scratch, metadata, note->key, note->value);
-    object_set(scratch, header, METADATA, metadata);
+    Buffer header = {0};
+    append_little_endian(scratch, &header, 0, LENGTH_SIZE);
+    add_member(scratch, &header, scratch, object_string(scratch, METADATA), metadata);
 
     VECTOR(const Recipe *) parts = {0};
     PUSH(scratch, parts, NULL); /* the header's place */
@@ -260,11 +270,12 @@ const Recipe *safetensors_write(Arena *arena, const Object *tensors, TensorOrder
             int64_t begin = end;
             if (__builtin_add_overflow(begin, recipe_size(tensor->storage->data), &end))
                 refuse("the tensors are too large for one file");
-            object_put(scratch, header, member->key, describe(scratch, tensor, (int64_t[]){begin, end}));
+            add_member(scratch, &header, of_member, member->key, describe(of_member, tensor, (int64_t[]){begin, end}));
+            arena_clear(of_member);
             PUSH(scratch, parts, recipe_cached(arena, tensor->storage->data));
         }
     }
-    parts.items[0] = header_recipe(arena, scratch, header);
+    parts.items[0] = finish_header(arena, scratch, &header);
     const Recipe *file = recipe_concat(arena, parts.items, parts.count);
     arena_clear(scratch);
     return file;

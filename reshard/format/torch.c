@@ -158,32 +158,41 @@ static ZipRecord small_record(Arena *arena, const char *name, const char *bytes,
     return (ZipRecord){name, recipe_literal(arena, bytes, size), ZIP_CRC_NOW};
 }
 
-/* There is no .format_version record: it would let torch compute offsets as if its own writer had been used.
- */
-static ZipRecord pickle_record(Arena *arena, const Pickle *pickle)
+/* Appends its storages. What pickling takes is freed before the archive
+ * is laid out. */
+static ZipRecord pickle_record(Arena *arena, Arena *scratch, Document document, Objects *storages)
 {
-    return small_record(arena, "archive/data.pkl", pickle->bytes.items, pickle->bytes.count);
+    Arena *pickling = arena_child(scratch);
+    Pickle pickle = pickle_write(pickling, document);
+    RESERVE(scratch, *storages, pickle.storages.count);
+    FOR_EACH(storage, pickle.storages)
+        PUSH(scratch, *storages, *storage);
+    ZipRecord record = small_record(arena, "archive/data.pkl", pickle.bytes.items, pickle.bytes.count);
+    arena_clear(pickling);
+    return record;
 }
 
+/* There is no .format_version record: it would let torch compute offsets as if its own writer had been used.
+ */
 const Recipe *torch_write_twice(Arena *arena, Document document, Object *other, bool crc,
                                 uint64_t *first_size)
 {
     Arena *scratch = arena_child(arena);
-    Pickle pickle = pickle_write(scratch, document);
+    Objects storages = {0};
+    ZipRecord pickle = pickle_record(arena, scratch, document, &storages);
     VECTOR(ZipRecord) records = {0};
-    PUSH(scratch, records, pickle_record(arena, &pickle));
+    RESERVE(scratch, records, storages.count + 3);
+    PUSH(scratch, records, pickle);
     PUSH(scratch, records, small_record(arena, "archive/byteorder", "little", strlen("little")));
     PUSH(scratch, records, small_record(arena, "archive/version", "3\n", strlen("3\n")));
-    for (size_t key = 0; key < pickle.storages.count; key++) {
+    for (size_t key = 0; key < storages.count; key++) {
         const char *name = arena_printf(scratch, "archive/data/%zu", key);
-        const Recipe *data = recipe_cached(arena, pickle.storages.items[key]->data);
+        const Recipe *data = recipe_cached(arena, storages.items[key]->data);
         PUSH(scratch, records, (ZipRecord){name, data, crc ? ZIP_CRC_LATER : ZIP_CRC_ZERO});
     }
     ZipRecord second;
-    if (other) {
-        pickle = pickle_write(scratch, (Document){other, document.protocol});
-        second = pickle_record(arena, &pickle);
-    }
+    if (other)
+        second = pickle_record(arena, scratch, (Document){other, document.protocol}, &storages);
     const Recipe *archive =
         zip_write(arena, records.items, records.count, other ? &second : NULL, first_size);
     arena_clear(scratch);

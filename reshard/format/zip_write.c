@@ -172,13 +172,25 @@ static void put_end(Stretch *out, uint64_t count, uint64_t size, uint64_t offset
     put(out, 0, 2); /* comment length */
 }
 
+static uint32_t crc_of(const Recipe *data)
+{
+    uLong crc = 0;
+    Bytef bytes[16 << 10];
+    for (uint64_t done = 0, step; done < recipe_size(data); done += step) {
+        step = at_most(recipe_size(data) - done, sizeof bytes);
+        recipe_fetch(data, done, step, bytes);
+        crc = crc32_z(crc, bytes, step);
+    }
+    return (uint32_t)crc;
+}
+
 static Placed place(const Stretch *out, const ZipRecord *record)
 {
     uint64_t size = recipe_size(record->data);
     Placed placed = {.entry = {.name = record->name, .size = size, .offset = out->size},
                      .zip64 = size >= UINT32_MAX || out->size >= UINT32_MAX};
     if (record->crc == ZIP_CRC_NOW || !size) {
-        placed.entry.crc = (uint32_t)crc32_z(0, (const Bytef *)recipe_load(out->scratch, record->data), size);
+        placed.entry.crc = crc_of(record->data);
     } else {
         placed.entry.flags = ZIP_HAS_DESCRIPTOR;
         placed.lazy_crc = record->crc == ZIP_CRC_LATER ? recipe_crc(out->arena, record->data) : NULL;
@@ -200,6 +212,8 @@ static void put_directory(Stretch *out, const Placed *records, size_t count)
 {
     Stretch directory = {.arena = out->arena, .scratch = out->scratch};
     Recipes crcs = {0};
+    RESERVE(out->arena, crcs, count);
+    RESERVE(out->scratch, directory.parts, 2 * count + 1);
     for (size_t i = 0; i < count; i++) {
         put_entry(&directory, &records[i]);
         if (records[i].lazy_crc)
@@ -216,6 +230,7 @@ const Recipe *zip_write(Arena *arena, const ZipRecord *records, size_t count, co
 {
     Stretch archive = {.arena = arena, .scratch = arena_child(arena)};
     Placed *placed = NEW_ARRAY(archive.scratch, Placed, count);
+    RESERVE(archive.scratch, archive.parts, 4 * count + 4);
     for (size_t i = 0; i < count; i++)
         placed[i] = put_record(&archive, &records[i]);
     put_directory(&archive, placed, count);

@@ -34,7 +34,7 @@ Param *model_add(Arena *arena, Model *model, const char *name, const char *const
                      .ranks = ranks,
                      .cut = &cut_unknown};
     PUSH(arena, model->params, param);
-    map_set(arena, &model->by_name, name, param);
+    *map_place_lasting(arena, &model->by_name, name, strlen(name)) = param;
     return param;
 }
 

@@ -71,6 +71,8 @@ ChunkEntries *plan_assign(Plan *plan, const Stages *stages)
     int local_experts = plan_local_experts(plan);
     int last = stages_chunks(stages) - 1;
     ChunkEntries *chunks = NEW_ARRAY(arena, ChunkEntries, (size_t)last + 1);
+    if (!last)
+        RESERVE(arena, *chunks, params->count);
     const Param *head = tied_head(plan);
     const char *tied_to = plan->model->family->tied_to;
     const Param *embedding = tied_to ? map_get(&plan->model->by_name, tied_to) : NULL;

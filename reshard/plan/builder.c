@@ -12,26 +12,31 @@ static const Param *owner_of(const Plan *plan, const Param *param)
     return holds ? tied : param;
 }
 
-static const Tensor *piece_of(Builder *builder, const Param *param)
+static OwnPiece *piece_new(Builder *builder, const Logical *tensor)
+{
+    Arena *arena = builder->arena;
+    OwnPiece piece = {object_storage(arena, tensor->dtype, logical_bytes(arena, tensor)), &tensor->shape};
+    return arena_copy(arena, &piece, sizeof piece);
+}
+
+static const OwnPiece *piece_of(Builder *builder, const Param *param)
 {
     const Param *owner = owner_of(builder->plan, param);
-    Tensor *piece = map_get_at(&builder->storages, owner);
+    OwnPiece *piece = map_get_at(&builder->pieces, owner);
     if (!piece) {
-        piece =
-            logical_object(builder->arena, plan_piece(builder->arena, builder->plan, owner, builder->rank))
-                ->tensor;
-        map_set_at(builder->arena, &builder->storages, owner, piece);
+        piece = piece_new(builder, plan_piece(builder->arena, builder->plan, owner, builder->rank));
+        map_set_at(builder->objects, &builder->pieces, owner, piece);
     }
     return piece;
 }
 
 /* A copy of what the source pickled, wrappers and all, with other contents. */
-static Object *refilled(Builder *builder, const Object *stored, Map *copies, const Tensor *contents)
+static Object *refilled(Builder *builder, const Object *stored, Map *copies, const OwnPiece *contents)
 {
     if (!stored)
-        return object_tensor(builder->arena, contents->storage, &contents->shape);
-    Object *object = object_clone(builder->arena, stored, copies);
-    object_refill(object, contents->storage, &contents->shape);
+        return object_tensor(builder->objects, contents->storage, contents->shape);
+    Object *object = object_clone(builder->objects, stored, copies);
+    object_refill(object, contents->storage, contents->shape);
     return object;
 }
 
@@ -45,14 +50,14 @@ static void settle_extras(Builder *builder, const ShardSet *set, int from)
         Object *storage = object_storage(arena, extra->value->dtype, logical_bytes(arena, extra->value));
         storage->untyped = stored->untyped;
         if (recipe_size(storage->data) == recipe_size(stored->data) && storage->dtype == stored->dtype)
-            map_set_at(arena, &builder->copies, stored, storage);
+            map_set_at(builder->objects, &builder->copies, stored, storage);
     }
     FOR_EACH(extra, set->extras) {
         const Object *stored = extra->stored[from];
         if (stored && stored->kind == OBJECT_TENSOR)
             refilled(builder, stored, &builder->copies,
                      extra->follows ? piece_of(builder, extra->follows)
-                                    : logical_object(arena, extra->value)->tensor);
+                                    : piece_new(builder, extra->value));
     }
 }
 
@@ -61,13 +66,14 @@ Builder *builder_begin(Arena *arena, const Plan *plan, const ShardSet *set, int 
     int from = source_rank(rank, plan->sizes.mp, set->ranks);
     Builder *builder = NEW(arena, Builder);
     *builder = (Builder){.arena = arena,
+                         .objects = arena_child(arena),
                          .plan = plan,
                          .rank = rank,
                          .source_rank = from,
                          .document = set->shards[from].document};
     settle_extras(builder, set, from);
 
-    Object *root = builder->document.root = object_clone(arena, builder->document.root, &builder->copies);
+    Object *root = builder->document.root = object_clone(builder->objects, builder->document.root, &builder->copies);
     FOR_EACH(key, plan->model->family->optimizer_keys)
         if (!set->keeps_optimizer && object_get(root, *key))
             object_set(arena, root, *key, object_none(arena));
@@ -118,18 +124,18 @@ void builder_put(Builder *builder, Object *weights, const Param *param, const ch
     key = key ? key : param->key;
 
     if (!param->value.whole) {
-        object_set(arena, dict, key, object_clone(arena, stored, &builder->copies));
+        object_set(builder->objects, dict, key, object_clone(builder->objects, stored, &builder->copies));
     } else if (plan_codec(plan, param)) {
         Encoded piece = quantize_piece(arena, plan, param, builder->rank, &builder->scales);
-        object_set(arena, dict, key,
-                   refilled(builder, stored, NULL, logical_object(arena, piece.values)->tensor));
+        object_set(builder->objects, dict, key,
+                   refilled(builder, stored, NULL, piece_new(builder, piece.values)));
         if (piece.scales)
-            object_set(arena, dict, arena_printf(arena, "%s_scale", key),
+            object_set(builder->objects, dict, arena_printf(arena, "%s_scale", key),
                        logical_object(arena, piece.scales));
     } else {
         /* One object under two names must become two if the tie does not hold. */
         bool came_apart = param->tied && owner_of(plan, param) == param;
-        object_set(arena, dict, key,
+        object_set(builder->objects, dict, key,
                    refilled(builder, stored, came_apart ? NULL : &builder->copies, piece_of(builder, param)));
     }
 }
@@ -141,7 +147,9 @@ const Recipe *builder_finish(Builder *builder)
     if (scales)
         object_set(arena, builder->document.root, "quant_scales", logical_object(arena, scales));
     fields_apply(arena, &builder->plan->rewrites, builder->document.root);
-    return torch_write(arena, builder->document, !builder->plan->options->no_crc);
+    const Recipe *file = torch_write(arena, builder->document, !builder->plan->options->no_crc);
+    arena_clear(builder->objects);
+    return file;
 }
 
 const Recipe *builder_build_bare(Arena *arena, const VirtualFile *file)

@@ -5,15 +5,22 @@
 
 #include "reshard/plan/quantize.h"
 
+/* The rank's piece of one tensor. */
+typedef struct {
+    Object *storage;
+    const Shape *shape;
+} OwnPiece;
+
 typedef struct {
     Arena *arena;
+    Arena *objects; /* cleared once the file is laid out; no recipe may lie in it */
     const Plan *plan;
     int rank;        /* tensor-parallel */
     int source_rank; /* whose shard is the template */
     Document document;
 
     Map copies;   /* of the source's objects, by address */
-    Map storages; /* by the address of the param that owns each */
+    Map pieces; /* by the address of the param that owns each */
     GroupScales scales;
 } Builder;
 

@@ -24,12 +24,11 @@ int clock_gettime(clockid_t clock, struct timespec *now)
     return 0;
 }
 
-int pthread_cond_clockwait(pthread_cond_t *condition, pthread_mutex_t *lock, clockid_t clock,
-                           const struct timespec *due)
+int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *lock, const struct timespec *due)
 {
-    long long left = (long long)due->tv_sec * SECOND + due->tv_nsec - nanoseconds(clock);
-    long long end = nanoseconds(CLOCK_REALTIME) + left / SPEED;
-    return pthread_cond_timedwait(condition, lock, &(struct timespec){end / SECOND, end % SECOND});
+    long long now = nanoseconds(CLOCK_MONOTONIC);
+    long long end = now + ((long long)due->tv_sec * SECOND + due->tv_nsec - now) / SPEED;
+    return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &(struct timespec){end / SECOND, end % SECOND});
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

@@ -25,12 +25,16 @@ static void emit_either(Emitter *emitter, Opcode narrow, Opcode wide, uint64_t a
     emit_counted(emitter, fits ? narrow : wide, argument, fits ? 1 : 4);
 }
 
-static MemoSlot *slot_in(Emitter *emitter, Map *map, const void *key, size_t size)
+static MemoSlot *slot_at(Emitter *emitter, void **place)
 {
-    void **place = map_place(emitter->arena, map, key, size);
     if (!*place)
         *place = NEW(emitter->arena, MemoSlot);
     return *place;
+}
+
+static MemoSlot *slot_in(Emitter *emitter, Map *map, const void *key, size_t size)
+{
+    return slot_at(emitter, map_place(emitter->arena, map, key, size));
 }
 
 MemoSlot *memo_slot_of(Emitter *emitter, const Object *object)
@@ -39,7 +43,7 @@ MemoSlot *memo_slot_of(Emitter *emitter, const Object *object)
     if (slot)
         return slot;
     if (object_has_bytes(object) && object->kind != OBJECT_BYTEARRAY)
-        slot = slot_in(emitter, &emitter->by_content[object->kind], object->bytes, object->size);
+        slot = slot_at(emitter, map_place_lasting(emitter->arena, &emitter->by_content[object->kind], object->bytes, object->size));
     else
         slot = NEW(emitter->arena, MemoSlot);
     map_set_at(emitter->arena, &emitter->by_address, object, slot);

@@ -12,6 +12,15 @@ typedef struct {
     const OptimizerPlan *optimizer;
 } Contents;
 
+static ChunkEntries entries_of_expert_rank(Arena *arena, const ChunkEntries *all, int expert_rank)
+{
+    ChunkEntries held = {0};
+    FOR_EACH(entry, *all)
+        if (entry->expert_rank == EVERY_EXPERT_RANK || entry->expert_rank == expert_rank)
+            PUSH(arena, held, *entry);
+    return held;
+}
+
 static const Contents *plan_contents(Plan *plan, const Stages *stages, const ChunkEntries *chunks, Grid place)
 {
     Arena *arena = plan->arena;
@@ -21,12 +30,13 @@ static const Contents *plan_contents(Plan *plan, const Stages *stages, const Chu
     contents->virtual_stages = NEW_ARRAY(arena, ChunkEntries, (size_t)stages->vpp);
     Params *params = NEW_ARRAY(arena, Params, (size_t)stages->vpp);
     for (int virtual_stage = 0; virtual_stage < stages->vpp; virtual_stage++) {
-        FOR_EACH(entry, chunks[stages_chunk(stages, place.pp, virtual_stage)]) {
-            if (entry->expert_rank != EVERY_EXPERT_RANK && entry->expert_rank != place.ep)
-                continue;
-            PUSH(arena, contents->virtual_stages[virtual_stage], *entry);
+        ChunkEntries held = chunks[stages_chunk(stages, place.pp, virtual_stage)];
+        if (plan->sizes.ep > 1)
+            held = entries_of_expert_rank(arena, &held, place.ep);
+        contents->virtual_stages[virtual_stage] = held;
+        RESERVE(arena, params[virtual_stage], held.count);
+        FOR_EACH(entry, held)
             PUSH(arena, params[virtual_stage], model->params.items[entry->param->index]);
-        }
     }
     contents->optimizer = megatron_optimizer_plan(plan, stages, place, params);
     return contents;

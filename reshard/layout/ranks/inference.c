@@ -83,7 +83,7 @@ static const Recipe *build_part(Arena *arena, const VirtualFile *file)
         const Object *scale = scales[source_rank(builder->rank, file->plan->sizes.mp, param->ranks)];
         Object *pair = object_container(arena, OBJECT_LIST);
         object_append(arena, pair, object_get(weights, param->key));
-        object_append(arena, pair, object_clone(arena, scale, &builder->copies));
+        object_append(arena, pair, object_clone(builder->objects, scale, &builder->copies));
         object_set(arena, weights, param->key, pair);
     }
     return builder_finish(builder);

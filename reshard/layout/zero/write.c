@@ -51,8 +51,8 @@ static Object *frozen_fragment(Builder *builder, const StagePlan *stage, const P
     if (object_path(stage->origin->source.partitions[0]->shards[0].document.root,
                     "optimizer_state_dict.fp32_flat_groups"))
         return flat_object(arena, flat_piece(arena, piece, dp, builder->plan->sizes.dp), piece->dtype);
-    const Tensor *weight = map_get_at(&builder->storages, param);
-    return weight ? object_tensor(arena, weight->storage, &weight->shape) : logical_object(arena, piece);
+    const OwnPiece *weight = map_get_at(&builder->pieces, param);
+    return weight ? object_tensor(arena, weight->storage, weight->shape) : logical_object(arena, piece);
 }
 
 void zero_describe(Builder *builder, const StagePlan *stage, int dp)
