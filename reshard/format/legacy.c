@@ -128,7 +128,7 @@ static bool move_to_root(void *context, Object *object, const char *path)
     return true;
 }
 
-Document legacy_read(Arena *arena, const Recipe *file, const char *name)
+Graph legacy_read(Arena *arena, const Recipe *file, const char *name)
 {
     Legacy legacy = {.arena = arena, .scratch = arena_child(arena), .name = name};
     Cursor input = cursor_from_file(legacy.scratch, file, name);
@@ -140,11 +140,11 @@ Document legacy_read(Arena *arena, const Recipe *file, const char *name)
                        "it starts like torch's format before 1.6, but the version that follows is wrong");
     pickle_parse(legacy.scratch, &input, NULL, NULL); /* the host; data is little-endian whatever it says */
 
-    Document document = pickle_parse(arena, &input, resolve, &legacy);
+    Graph graph = pickle_parse(arena, &input, resolve, &legacy);
     const Object *keys = pickle_parse(legacy.scratch, &input, NULL, NULL).root;
     place_storages(&legacy, file, input.offset, keys);
     if (legacy.views.count)
-        object_walk(legacy.scratch, document.root, move_to_root, &legacy);
+        object_walk(legacy.scratch, graph.root, move_to_root, &legacy);
     arena_clear(legacy.scratch);
-    return document;
+    return graph;
 }

@@ -7,4 +7,4 @@
 
 #include "reshard/format/torch.h"
 
-Document legacy_read(Arena *arena, const Recipe *file, const char *name);
+Graph legacy_read(Arena *arena, const Recipe *file, const char *name);

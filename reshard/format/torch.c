@@ -86,7 +86,7 @@ static Object *resolve(void *context, const Object *persistent_id)
     return storage;
 }
 
-static Document archive_read(Arena *arena, Arena *of_objects, const Recipe *file, const char *name)
+static Graph archive_read(Arena *arena, Arena *of_objects, const Recipe *file, const char *name)
 {
     Archive archive = {.arena = arena, .scratch = arena_child(arena), .zip = {.file = file, .name = name}};
     open_archive(&archive);
@@ -105,17 +105,17 @@ static Document archive_read(Arena *arena, Arena *of_objects, const Recipe *file
     if (pickle->size > MAX_PICKLE_BYTES)
         refuse_over_limit(name, MAX_PICKLE_BYTES, "bytes of pickled data beside its tensors");
     Cursor input = cursor_from_memory(load_record(&archive, pickle), pickle->size, name);
-    Document document = pickle_parse(of_objects, &input, resolve, &archive);
+    Graph graph = pickle_parse(of_objects, &input, resolve, &archive);
     arena_clear(archive.scratch);
-    return document;
+    return graph;
 }
 
-Document torch_read(Arena *arena, const Recipe *file, const char *name)
+Graph torch_read(Arena *arena, const Recipe *file, const char *name)
 {
     return torch_read_storages(arena, arena, file, name);
 }
 
-Document torch_read_storages(Arena *arena, Arena *scratch, const Recipe *file, const char *name)
+Graph torch_read_storages(Arena *arena, Arena *scratch, const Recipe *file, const char *name)
 {
     Format format = format_of(file);
     if (format == FORMAT_ZIP)
@@ -160,10 +160,10 @@ static ZipRecord small_record(Arena *arena, const char *name, const char *bytes,
 
 /* Appends its storages. What pickling takes is freed before the archive
  * is laid out. */
-static ZipRecord pickle_record(Arena *arena, Arena *scratch, Document document, Objects *storages)
+static ZipRecord pickle_record(Arena *arena, Arena *scratch, Graph graph, Objects *storages)
 {
     Arena *pickling = arena_child(scratch);
-    Pickle pickle = pickle_write(pickling, document);
+    Pickle pickle = pickle_write(pickling, graph);
     RESERVE(scratch, *storages, pickle.storages.count);
     FOR_EACH(storage, pickle.storages)
         PUSH(scratch, *storages, *storage);
@@ -174,12 +174,12 @@ static ZipRecord pickle_record(Arena *arena, Arena *scratch, Document document, 
 
 /* There is no .format_version record: it would let torch compute offsets as if its own writer had been used.
  */
-const Recipe *torch_write_twice(Arena *arena, Document document, Object *other, bool crc,
+const Recipe *torch_write_twice(Arena *arena, Graph graph, Object *other, bool crc,
                                 uint64_t *first_size)
 {
     Arena *scratch = arena_child(arena);
     Objects storages = {0};
-    ZipRecord pickle = pickle_record(arena, scratch, document, &storages);
+    ZipRecord pickle = pickle_record(arena, scratch, graph, &storages);
     VECTOR(ZipRecord) records = {0};
     RESERVE(scratch, records, storages.count + 3);
     PUSH(scratch, records, pickle);
@@ -192,15 +192,15 @@ const Recipe *torch_write_twice(Arena *arena, Document document, Object *other, 
     }
     ZipRecord second;
     if (other)
-        second = pickle_record(arena, scratch, (Document){other, document.protocol}, &storages);
+        second = pickle_record(arena, scratch, (Graph){other, graph.protocol}, &storages);
     const Recipe *archive =
         zip_write(arena, records.items, records.count, other ? &second : NULL, first_size);
     arena_clear(scratch);
     return archive;
 }
 
-const Recipe *torch_write(Arena *arena, Document document, bool crc)
+const Recipe *torch_write(Arena *arena, Graph graph, bool crc)
 {
     uint64_t size;
-    return torch_write_twice(arena, document, NULL, crc, &size);
+    return torch_write_twice(arena, graph, NULL, crc, &size);
 }

@@ -22,9 +22,9 @@ Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own)
 void model_check_same(Arena *arena, const Model *model, const ShardSet *origin, const ShardSet *set)
 {
     FOR_EACH(path, model->family->same) {
-        const Object *first = object_path(origin->shards[0].document.root, *path);
+        const Object *first = object_path(origin->shards[0].graph.root, *path);
         for (int rank = 0; rank < set->ranks; rank++) {
-            const Object *other = object_path(set->shards[rank].document.root, *path);
+            const Object *other = object_path(set->shards[rank].graph.root, *path);
             if (first && other ? !object_equal(first, other) : first != other)
                 refuse("%s is %s in %s but %s in %s; these shards do not belong together, so restore the "
                        "right file",

@@ -111,7 +111,7 @@ void extras_join(Arena *arena, ShardSet *set, const Model *model, const Family *
     Search *searches = NEW_ARRAY(scratch, Search, (size_t)set->ranks);
     for (int rank = 0; rank < set->ranks; rank++) {
         searches[rank] = (Search){.arena = scratch, .set = set, .family = family};
-        object_walk(scratch, set->shards[rank].document.root, visit, &searches[rank]);
+        object_walk(scratch, set->shards[rank].graph.root, visit, &searches[rank]);
         FOR_EACH(found, searches[rank].found)
             if (replicas != REPLICAS_FIRST && !map_get(&searches[0].by_path, found->path))
                 refuse_unlike(set, found->path, rank);

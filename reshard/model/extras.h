@@ -9,5 +9,5 @@ typedef struct Extra {
     const Param *follows; /* the model's tensor that it is another name of */
 } Extra;
 
-/* Finds them in the set's documents, once its weights are read. Private state is left alone. */
+/* Finds them in the set's templates, once its weights are read. Private state is left alone. */
 void extras_join(Arena *arena, ShardSet *set, const Model *model, const Family *family, Replicas replicas);

@@ -13,10 +13,10 @@ static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evide
     }
 }
 
-static const Object *with_args(Arena *arena, const Object *document, Object *args)
+static const Object *with_args(Arena *arena, const Object *saved, Object *args)
 {
     Object *root = object_container(arena, OBJECT_DICT);
-    FOR_EACH(member, document->members)
+    FOR_EACH(member, saved->members)
         object_put(arena, root, member->key, member->value);
     object_set(arena, root, "args", args);
     return root;
@@ -28,7 +28,7 @@ void model_collect_evidence(Arena *arena, Model *model)
     if (model->templates.sets.count) {
         const Shard *first = model->templates.sets.items[0]->shards;
         model->evidence.root =
-            model->args ? with_args(arena, first->document.root, model->args) : first->document.root;
+            model->args ? with_args(arena, first->graph.root, model->args) : first->graph.root;
         model->evidence.shard = first->file;
     }
     list_tensors(arena, model, false, &model->evidence);

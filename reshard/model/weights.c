@@ -181,7 +181,7 @@ static void collect(Collector collector, const char *path)
     const ShardSet *set = collector.set;
     Object **dicts = NEW_ARRAY(arena, Object *, (size_t)set->ranks);
     for (int rank = 0; rank < set->ranks; rank++) {
-        Object *root = set->shards[rank].document.root;
+        Object *root = set->shards[rank].graph.root;
         dicts[rank] = path ? object_path(root, path) : root;
     }
     if (!object_is_mapping(dicts[0]))

@@ -6,7 +6,7 @@
 /* The pattern of the keys under which programs save a state dict. */
 #define WEIGHTS_KEYS "(model|module|state_dict|model_state_dict)"
 
-/* Adds the entries of the dict at `path` (NULL: the documents themselves) to the model and to the set, each
+/* Adds the entries of the dict at `path` (NULL: the root) to the model and to the set, each
  * with `prefix` before its name. Ties those that are one tensor. Refuses unless all ranks agree on the names.
  */
 void model_add_weights(Arena *arena, Model *model, ShardSet *set, const char *path, const char *prefix);

@@ -63,7 +63,7 @@ static void parse_files(Arena *arena, StageState *stage)
         const ShardSet *set = stage->source.partitions ? stage->source.partitions[dp] : stage->source.set;
         const char *path = stage->source.partitions ? "optimizer_state_dict" : "optimizer";
         for (int rank = 0; rank < stage->mp; rank++, saved++) {
-            *saved = saved_parse(arena, object_path(set->shards[rank].document.root, path), set->names[rank],
+            *saved = saved_parse(arena, object_path(set->shards[rank].graph.root, path), set->names[rank],
                                  stage->source.partitions);
             if (!is_alike(saved, stage->saved))
                 refuse_code(MIXED_SAVES, "the optimizers of %s and %s are not alike; restore the right file",

@@ -18,7 +18,7 @@ static void add_spellings(Arena *arena, const Object *shapes, Map *spellings)
 /* Activation checkpointing adds to the names of parameters, but not to the keys of the state dict. */
 NamedParams named_params(Arena *arena, const ShardSet *set)
 {
-    const Object *root = set->shards[0].document.root;
+    const Object *root = set->shards[0].graph.root;
     const Object *groups = object_get(root, "param_shapes");
     Map spellings = {0};
     for (int64_t i = 0; object_is_sequence(groups) && object_at(groups, i); i++)
@@ -57,7 +57,7 @@ OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file)
 
 static void enter_frozen(Arena *arena, const StageState *stage)
 {
-    const Object *frozen = object_get(stage->source.set->shards[0].document.root, "frozen_param_shapes");
+    const Object *frozen = object_get(stage->source.set->shards[0].graph.root, "frozen_param_shapes");
     FOR_EACH(named, stage->source.params)
         if (object_get(frozen, named->name))
             map_set_at(arena, &stage->optimizer->frozen, param_owner(named->param), named);
@@ -80,7 +80,7 @@ const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *
 {
     Arena *arena = checkpoint->folder->arena;
     Model *model = &checkpoint->model;
-    const Object *object = object_get(source->set->shards[0].document.root, "optimizer");
+    const Object *object = object_get(source->set->shards[0].graph.root, "optimizer");
     if (!source->partitions && object_is_none(object))
         return NULL;
     checkpoint->optimizer = source->partitions ? "ZeRO" : "plain";

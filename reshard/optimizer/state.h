@@ -94,7 +94,7 @@ static inline const Object *model_file_of(const StageState *stage)
 {
     return (stage->source.model_files ? stage->source.model_files : stage->source.set)
         ->shards[0]
-        .document.root;
+        .graph.root;
 }
 
 static inline Packing packing_of(const StageState *stage)

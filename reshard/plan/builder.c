@@ -70,10 +70,10 @@ Builder *builder_begin(Arena *arena, const Plan *plan, const ShardSet *set, int 
                          .plan = plan,
                          .rank = rank,
                          .source_rank = from,
-                         .document = set->shards[from].document};
+                         .graph = set->shards[from].graph};
     settle_extras(builder, set, from);
 
-    Object *root = builder->document.root = object_clone(builder->objects, builder->document.root, &builder->copies);
+    Object *root = builder->graph.root = object_clone(builder->objects, builder->graph.root, &builder->copies);
     FOR_EACH(key, plan->model->family->optimizer_keys)
         if (!set->keeps_optimizer && object_get(root, *key))
             object_set(arena, root, *key, object_none(arena));
@@ -91,7 +91,7 @@ Object *builder_copy_of(const Builder *builder, const Object *original)
 
 Object *builder_weights(Builder *builder, const char *path)
 {
-    Object *weights = path ? object_path(builder->document.root, path) : builder->document.root;
+    Object *weights = path ? object_path(builder->graph.root, path) : builder->graph.root;
     object_clear(weights);
     return weights;
 }
@@ -145,9 +145,9 @@ const Recipe *builder_finish(Builder *builder)
     Arena *arena = builder->arena;
     const Logical *scales = group_scales_table(arena, &builder->scales);
     if (scales)
-        object_set(arena, builder->document.root, "quant_scales", logical_object(arena, scales));
-    fields_apply(arena, &builder->plan->rewrites, builder->document.root);
-    const Recipe *file = torch_write(arena, builder->document, !builder->plan->options->no_crc);
+        object_set(arena, builder->graph.root, "quant_scales", logical_object(arena, scales));
+    fields_apply(arena, &builder->plan->rewrites, builder->graph.root);
+    const Recipe *file = torch_write(arena, builder->graph, !builder->plan->options->no_crc);
     arena_clear(builder->objects);
     return file;
 }

@@ -17,7 +17,7 @@ typedef struct {
     const Plan *plan;
     int rank;        /* tensor-parallel */
     int source_rank; /* whose shard is the template */
-    Document document;
+    Graph graph;
 
     Map copies;   /* of the source's objects, by address */
     Map pieces; /* by the address of the param that owns each */
@@ -30,7 +30,7 @@ Builder *builder_begin(Arena *arena, const Plan *plan, const ShardSet *set, int 
 /* The copy of a dict or list of the template. */
 Object *builder_copy_of(const Builder *builder, const Object *original);
 
-/* Empties and returns the dict of weights at `path`; NULL means the document itself. */
+/* Empties and returns the dict of weights at `path`; NULL means the template itself. */
 Object *builder_weights(Builder *builder, const char *path);
 
 /* Puts the rank's piece of `param` in `weights`, nested as in the source. `key` replaces its own unless NULL.

@@ -2,7 +2,7 @@
  * Both start at nothing and grow with what has been read. Private to this folder. */
 #pragma once
 
-#include "reshard/recipe/nodes/node.h"
+#include "reshard/recipe/sweep.h"
 
 typedef struct Ahead Ahead;
 
@@ -11,7 +11,8 @@ void ahead_close(Ahead *ahead); /* accepts NULL */
 
 /* Call it before reading this range of a file. Returns what to prefetch beyond it, which is best left until
  * the reader has its bytes. */
-Range ahead_notice(Ahead *ahead, Reading *reading, Range range);
+Forecast ahead_notice(Ahead *ahead, Reading *reading, Range range);
+void forecast_prefetch(Reading *reading, const Forecast *forecast);
 
 /* See recipe_prepare(). */
 void ahead_prepare(Ahead *ahead, const Readable *what);

@@ -33,12 +33,11 @@ bool recipe_read(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     Reading reading = {.runtime = runtime, .what = what, .error = error, .uses_cache = true};
     if (!require_inside(range, error))
         return false;
-    Range next = ahead_notice(runtime->ahead, &reading, range);
+    Forecast next = ahead_notice(runtime->ahead, &reading, range);
     Output out;
     bool ok = output_open(&out, size, error) && range_read(&reading, range, &out) &&
               deliver(&reading, &out, sink, context);
-    range_prefetch(&reading, next);
-    sweeps_notice(&runtime->sweeps, &reading, range);
+    forecast_prefetch(&reading, &next);
     return reading_end(&reading, ok);
 }
 
@@ -49,7 +48,8 @@ bool recipe_copy(Runtime *runtime, const Readable *what, uint64_t offset, size_t
     Reading reading = {.runtime = runtime, .what = what, .error = error, .uses_cache = true};
     if (!require_inside(range, error))
         return false;
-    range_prefetch(&reading, ahead_notice(runtime->ahead, &reading, range));
+    Forecast next = ahead_notice(runtime->ahead, &reading, range);
+    forecast_prefetch(&reading, &next);
     return reading_end(&reading, range_copy(&reading, range, out));
 }
 

@@ -61,7 +61,6 @@ Runtime *runtime_open(const RuntimeOptions *options, Error *error)
         error_set(error, ENOMEM, "out of memory");
         return NULL;
     }
-    runtime->sweeps.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (open_device(runtime, options->device ? options->device : "cpu", error) &&
         (options->cache == CACHE_OFF || open_cache(runtime, options, error)))
         runtime->ahead = ahead_open(runtime, error);

@@ -3,13 +3,11 @@
 
 #include "reshard/cache/cache.h"
 #include "reshard/recipe/ahead.h"
-#include "reshard/recipe/sweep.h"
 #include "reshard/recipe/worker.h"
 
 struct Runtime {
     KernelDevice *device;
     Ahead *ahead;
-    Sweeps sweeps;
 
     /* All or none. */
     Cache *cache;

@@ -4,20 +4,9 @@
 
 enum {
     GLANCE = 64 << 10, /* the least that Linux reads around a page fault */
-    NEXT_GLANCES = 4,  /* prefetched for each one that is seen */
     LEAST_GLANCES = 6, /* before what lies between them is prefetched */
     LEAD = 32 << 20,
 };
-
-static Sweep *find_sweep(Sweeps *sweeps, const Recipe *recipe)
-{
-    for (Sweep *sweep = sweeps->of_files; sweep < sweeps->of_files + SWEEPS; sweep++)
-        if (sweep->recipe == recipe && sweep->size == recipe->size)
-            return sweep;
-    Sweep *oldest = &sweeps->of_files[sweeps->begun++ % SWEEPS];
-    *oldest = (Sweep){recipe, recipe->size, .credit = LEAD};
-    return oldest;
-}
 
 /* ---- Glances. A file's tensors are the parts of its recipe. ---- */
 
@@ -52,66 +41,55 @@ static bool add_glance(void *context, Range part, double share)
     return next->count < NEXT_GLANCES;
 }
 
-static Glances next_glances(Sweep *sweep)
+static void next_glances(Sweep *sweep, Range last, Range glances[NEXT_GLANCES])
 {
+    const Recipe *file = last.of;
     Glances next = {.position = MAX(sweep->glanced_to, sweep->furthest)};
-    range_inputs((Range){sweep->recipe, next.position, sweep->size - next.position}, add_glance, &next);
+    range_inputs((Range){file, next.position, file->size - next.position}, add_glance, &next);
     sweep->glanced_to = next.position;
-    return next;
-}
-
-static void prefetch_glances(Reading *reading, const Glances *next, Range last)
-{
     uint64_t reach = last.size / 2 + (uint64_t)getpagesize();
-    for (size_t i = 0; i < next->count; i++) {
-        uint64_t start = next->starts[i] - MIN(reach, next->starts[i]);
-        range_prefetch(reading, (Range){last.of, start, MIN(2 * reach, last.of->size - start)});
+    for (size_t i = 0; i < next.count; i++) {
+        uint64_t start = next.starts[i] - MIN(reach, next.starts[i]);
+        glances[i] = (Range){file, start, MIN(2 * reach, file->size - start)};
     }
 }
 
 /* ---- The gaps between them ---- */
 
-/* Only a loader that comes back for the gaps earns credit, so one that takes a rank's slice of each tensor
- * gets none. It earns a little more than it reads, to regain its lead after a jump. */
+/* Only a loader that comes back for the gaps gets more of them, so one that takes a rank's slice of each tensor
+ * does not. It gets a little more than it reads, to regain its lead after a jump. */
 static void follow(Sweep *sweep, Range range)
 {
-    sweep->credit = MIN(sweep->credit + range.size + range.size / 4, LEAD);
+    sweep->unread -= MIN(range.size + range.size / 4, sweep->unread);
     if (range.offset > sweep->fetched_to || range.offset + 2 * (uint64_t)LEAD < sweep->fetched_to)
         sweep->fetched_to = range.offset;
 }
 
-static Range next_gaps(Sweep *sweep, uint64_t position)
+static Range next_gaps(Sweep *sweep, Range last, uint64_t most)
 {
-    uint64_t end = MAX(MIN(sweep->furthest, position + LEAD), sweep->fetched_to);
-    Range gaps = {sweep->recipe, sweep->fetched_to, MIN(end - sweep->fetched_to, sweep->credit)};
+    uint64_t end = MAX(MIN(sweep->furthest, last.offset + LEAD), sweep->fetched_to);
+    Range gaps = {last.of, sweep->fetched_to, MIN(end - sweep->fetched_to, MIN(LEAD - sweep->unread, most))};
     if (sweep->glances < LEAST_GLANCES || gaps.size < 4 * BAND)
         gaps.size = 0;
     sweep->fetched_to += gaps.size;
-    sweep->credit -= gaps.size;
+    sweep->unread += gaps.size;
     return gaps;
 }
 
-void sweeps_notice(Sweeps *sweeps, Reading *reading, Range range)
+void sweep_notice(Sweep *sweep, Range range, uint64_t most, Forecast *forecast)
 {
     if (range.size < GLANCE)
         return;
-    pthread_mutex_lock(&sweeps->lock);
-    Sweep *sweep = find_sweep(sweeps, range.of);
     bool is_glance = range.offset > sweep->furthest + BAND && may_hold_a_start(range);
     sweep->furthest = MAX(sweep->furthest, range.offset + range.size);
-    Glances next = {0};
     if (is_glance) {
         sweep->last_glance = range.offset;
         if (sweep->glances++)
-            next = next_glances(sweep);
+            next_glances(sweep, range, forecast->glances);
         else
             sweep->fetched_to = range.offset;
     } else if (range.offset < sweep->last_glance) {
         follow(sweep, range);
     }
-    Range gaps = next_gaps(sweep, range.offset);
-    pthread_mutex_unlock(&sweeps->lock);
-
-    prefetch_glances(reading, &next, range);
-    range_prefetch(reading, gaps);
+    forecast->gaps = next_gaps(sweep, range, most);
 }

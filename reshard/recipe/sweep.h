@@ -2,29 +2,26 @@
  * reads them, on several threads and in its own order. Private to this folder. */
 #pragma once
 
-#include <pthread.h>
-
 #include "reshard/recipe/nodes/node.h"
 
-enum { SWEEPS = 16 };
+enum { NEXT_GLANCES = 4 }; /* prefetched for each one that is seen */
 
-/* A guess at one such loader. The recipe may be gone, and another be at its address. */
+/* What to prefetch, most urgent first. Any range may be empty. */
 typedef struct {
-    const Recipe *recipe;
-    uint64_t size;
+    Range stream;
+    Range glances[NEXT_GLANCES];
+    Range gaps;
+} Forecast;
+
+/* A guess at one such loader. It starts zeroed. */
+typedef struct {
     size_t glances;
     uint64_t last_glance;
     uint64_t furthest;   /* that it has read to */
     uint64_t glanced_to; /* the last start of a tensor that was prefetched */
     uint64_t fetched_to;
-    uint64_t credit; /* bytes that may yet be fetched between the glances */
+    uint64_t unread; /* bytes between the glances that were fetched, and that it has not come back for */
 } Sweep;
 
-typedef struct {
-    pthread_mutex_t lock;
-    Sweep of_files[SWEEPS];
-    size_t begun;
-} Sweeps;
-
-/* Call it after reading this range of a file. */
-void sweeps_notice(Sweeps *sweeps, Reading *reading, Range range);
+/* Fills in the glances and gaps that should follow this read of its file; `most` limits the gaps. */
+void sweep_notice(Sweep *sweep, Range range, uint64_t most, Forecast *forecast);

@@ -51,7 +51,7 @@ static void add_weight(Arena *arena, Side *side, Weight weight)
 static void add_group_scales(Arena *arena, Side *side, const ShardSet *set)
 {
     for (int rank = 0; rank < set->ranks; rank++) {
-        const Tensor *scales = object_as_tensor(object_get(set->shards[rank].document.root, "quant_scales"));
+        const Tensor *scales = object_as_tensor(object_get(set->shards[rank].graph.root, "quant_scales"));
         const char *name = arena_printf(arena, "quant_scales of rank %d", rank);
         if (scales)
             add_weight(arena, side, (Weight){name, logical_stored(arena, scales), NULL});

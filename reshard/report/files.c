@@ -172,9 +172,9 @@ void files_check_opened(FileCheck *check, const Folder *folder, const Map *measu
     FOR_EACH(checkpoint, folder->checkpoints)
         FOR_EACH(set, (*checkpoint)->model.templates.sets)
             for (const Shard *shard = (*set)->shards; shard < (*set)->shards + (*set)->ranks; shard++)
-                if (shard->source && shard->document.root)
+                if (shard->source && shard->graph.root)
                     check_file((File){check, source_name(shard->source), source_path(shard->source),
-                                      shard->document.root, .measured = measured});
+                                      shard->graph.root, .measured = measured});
     FOR_EACH(source, folder->sources)
         check_file((File){check, source_name(*source), .path = source_path(*source)});
 }

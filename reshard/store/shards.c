@@ -6,7 +6,7 @@ ShardSet *shard_set_of(Arena *arena, Object *root, const char *name)
 {
     ShardSet *set = NEW(arena, ShardSet);
     *set = (ShardSet){.shards = NEW(arena, Shard), .names = NEW(arena, const char *), .ranks = 1};
-    set->shards[0] = (Shard){.file = name, .document = {root, TORCH_PROTOCOL}};
+    set->shards[0] = (Shard){.file = name, .graph = {root, TORCH_PROTOCOL}};
     set->names[0] = name;
     return set;
 }
@@ -26,7 +26,7 @@ ShardSet *folder_open_shards(Folder *folder, const char *const *paths, int ranks
     }
     for (int rank = 0; rank < ranks; rank++) {
         Shard *shard = &set->shards[rank];
-        shard->document = torch_read(arena, recipe_source(arena, shard->source), set->names[rank]);
+        shard->graph = torch_read(arena, recipe_source(arena, shard->source), set->names[rank]);
     }
     return set;
 }

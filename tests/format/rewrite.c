@@ -37,12 +37,12 @@ static const Recipe *plan(const Job *job)
     const Recipe *file = recipe_source(arena, source_open(arena, job->source, job->source));
     const char *suffix = strrchr(job->source, '.');
     bool safetensors = suffix && !strcmp(suffix, ".safetensors");
-    Document document = safetensors ? (Document){.root = safetensors_read(arena, file, job->source)}
+    Graph graph = safetensors ? (Graph){.root = safetensors_read(arena, file, job->source)}
                                     : torch_read(arena, file, job->source);
-    object_walk(arena, document.root, list_tensor, arena);
-    document.root = object_clone(arena, document.root, NULL);
-    return safetensors ? safetensors_write(arena, document.root, WIDER_TYPES_FIRST)
-                       : torch_write(arena, document, job->crc);
+    object_walk(arena, graph.root, list_tensor, arena);
+    graph.root = object_clone(arena, graph.root, NULL);
+    return safetensors ? safetensors_write(arena, graph.root, WIDER_TYPES_FIRST)
+                       : torch_write(arena, graph, job->crc);
 }
 
 static void rewrite(void *argument)

@@ -13,7 +13,7 @@ static void append_times(Buffer *buffer, const char *bytes, size_t size, int tim
         buffer_append(arena, buffer, bytes, size);
 }
 
-static Document parse(Buffer pickle)
+static Graph parse(Buffer pickle)
 {
     return pickle_read(arena, pickle.items, pickle.count, "test.pkl");
 }
@@ -25,7 +25,7 @@ static void parse_and_write(void *pickle)
 
 static void write_root(void *root)
 {
-    pickle_write(arena, (Document){.root = root});
+    pickle_write(arena, (Graph){.root = root});
 }
 
 static void python_2_is_understood(void **state)
@@ -104,7 +104,7 @@ static Buffer nested(int depth)
 static void nesting_is_cheap_up_to_its_limit(void **state)
 {
     (void)state;
-    Document deepest = parse(nested(MAX_NESTING));
+    Graph deepest = parse(nested(MAX_NESTING));
     Buffer written = pickle_write(arena, deepest).bytes;
     assert_true(object_equal(parse(written).root, deepest.root));
     Buffer deeper = nested(MAX_NESTING + 1);

@@ -3,5 +3,5 @@
 
 void fuzz(Arena *arena, const char *bytes, size_t size)
 {
-    check_document(arena, legacy_read(arena, recipe_literal(arena, bytes, size), "input"));
+    check_graph(arena, legacy_read(arena, recipe_literal(arena, bytes, size), "input"));
 }

@@ -55,13 +55,13 @@ static bool touch_storage(void *context, Object *object, const char *path)
     return true;
 }
 
-void check_document(Arena *arena, Document document)
+void check_graph(Arena *arena, Graph graph)
 {
-    object_walk(arena, document.root, touch_storage, NULL);
-    Buffer first = pickle_write(arena, document).bytes;
+    object_walk(arena, graph.root, touch_storage, NULL);
+    Buffer first = pickle_write(arena, graph).bytes;
     accepted();
-    require(object_equal(document.root, object_clone(arena, document.root, NULL)), "a clone differs");
-    Document again = torch_read(arena, torch_write(arena, document, false), "the rewritten file");
+    require(object_equal(graph.root, object_clone(arena, graph.root, NULL)), "a clone differs");
+    Graph again = torch_read(arena, torch_write(arena, graph, false), "the rewritten file");
     Buffer second = pickle_write(arena, again).bytes;
     require(first.count == second.count && !memcmp(first.items, second.items, first.count),
             "the pickle changes when it is read back and written again");

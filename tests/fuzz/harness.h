@@ -13,5 +13,5 @@ void require(bool condition, const char *what);
 /* An empty folder that goes with the arena. */
 const char *scratch_folder(Arena *arena);
 
-/* Reads the ends of every storage, then checks that the document survives being written and read back. */
-void check_document(Arena *arena, Document document);
+/* Reads the ends of every storage, then checks that the graph survives being written and read back. */
+void check_graph(Arena *arena, Graph graph);

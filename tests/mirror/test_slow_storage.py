@@ -137,6 +137,13 @@ def an_eighth_of_each_tensor(view, tensors):
     return [len(view[start : start + (end - start) // 8]) for start, end in tensors]
 
 
-@pytest.mark.parametrize(("read", "most"), [(some_rows_of_one_tensor, 0.02), (an_eighth_of_each_tensor, 0.39)])
+def the_second_half_of_each_tensor_in_any_order(view, tensors):
+    return [len(view[(start + end) // 2 : end]) for start, end in tensors[::2] + tensors[1::2]]
+
+
+@pytest.mark.parametrize(
+    ("read", "most"),
+    [(some_rows_of_one_tensor, 0.02), (an_eighth_of_each_tensor, 0.29), (the_second_half_of_each_tensor_in_any_order, 0.8)],
+)
 def test_a_reader_of_parts_of_a_mapped_file_leaves_the_rest(ckptfs, tmp_path, read, most):
     assert share_fetched(ckptfs, save_sparse(tmp_path / "source", 24, 8192), tmp_path, read) < most

@@ -5,11 +5,11 @@
 #include "reshard/format/torch.h"
 
 /* Gives the object that a persistent id stands for. `id` lasts until the parse ends. A STORAGE is kept as it
- * is, so it has to be in the document's arena. */
+ * is, so it has to be in the graph's arena. */
 typedef Object *(*Resolver)(void *context, const Object *id);
 
 /* Parses one pickle and leaves `input` just past it. `resolve` may be NULL. */
-Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context);
+Graph pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context);
 
 /* The same for a caller that soon frees `arena`: it saves a copy, by leaving the parser's garbage there. The
  * graph may nest to any depth, and equal numbers, strings, tuples and shapes in it may be one object. */
@@ -21,4 +21,4 @@ typedef struct {
 } Pickle;
 
 /* Uses an opcode that weights_only=True refuses only for an object that cannot have been pickled without. */
-Pickle pickle_write(Arena *arena, Document document);
+Pickle pickle_write(Arena *arena, Graph graph);

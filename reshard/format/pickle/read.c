@@ -366,7 +366,7 @@ static Object *run(Machine machine, Resolver resolve, void *context)
     return machine_pop(&machine);
 }
 
-Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context)
+Graph pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context)
 {
     int protocol = read_protocol(input);
     Arena *scratch = arena_child(arena);
@@ -376,7 +376,7 @@ Document pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *conte
     if (!root)
         refuse_over_limit(input->name, MAX_NESTING, "levels of nested objects");
     arena_clear(scratch);
-    return (Document){root, protocol};
+    return (Graph){root, protocol};
 }
 
 const Object *pickle_glance(Arena *arena, Cursor *input)
@@ -388,7 +388,7 @@ const Object *pickle_glance(Arena *arena, Cursor *input)
     return root;
 }
 
-Document pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)
+Graph pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)
 {
     Cursor input = cursor_from_memory(bytes, size, name);
     return pickle_parse(arena, &input, NULL, NULL);

@@ -192,12 +192,12 @@ static void reverse(Step *steps, size_t count)
     }
 }
 
-Pickle pickle_write(Arena *arena, Document document)
+Pickle pickle_write(Arena *arena, Graph graph)
 {
     Pickler pickler = {.out.arena = arena};
-    int protocol = document.protocol > OLDEST_PROTOCOL ? document.protocol : OLDEST_PROTOCOL;
+    int protocol = graph.protocol > OLDEST_PROTOCOL ? graph.protocol : OLDEST_PROTOCOL;
     emit_counted(&pickler.out, OP_PROTO, (uint64_t)protocol, 1);
-    then(&pickler, STEP_OBJECT, document.root);
+    then(&pickler, STEP_OBJECT, graph.root);
     while (pickler.steps.count) {
         size_t later = --pickler.steps.count;
         take_step(&pickler, pickler.steps.items[later]);

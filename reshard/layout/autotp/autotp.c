@@ -177,7 +177,7 @@ static void give_heads(Checkpoint *checkpoint)
 void autotp_read(Checkpoint *checkpoint, const ShardSet *set)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Object *root = set->shards[0].document.root;
+    const Object *root = set->shards[0].graph.root;
     if (!find_info(root))
         return;
     Statement statement = {arena, arena_child(arena), root, find_info(root), set->names[0], {0}};

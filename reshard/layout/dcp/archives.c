@@ -80,7 +80,7 @@ static const Recipe *lay_out(Arena *arena, const Archive *archive, const Logical
         forms[0] = object_container(arena, OBJECT_LIST);
         object_append(arena, forms[0], archive->object);
     }
-    return torch_write_twice(arena, (Document){forms[0], TORCH_PROTOCOL}, forms[1], crc, first_size);
+    return torch_write_twice(arena, (Graph){forms[0], TORCH_PROTOCOL}, forms[1], crc, first_size);
 }
 
 static void measure(Archives *archives, Archive *archive)

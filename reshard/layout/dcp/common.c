@@ -118,7 +118,7 @@ CommonPlan common_plan(Plan *plan)
     megatron_optimizer_check(plan);
     const Object *dense = saved_part(model, PART_DENSE);
     if (!dense &&
-        !object_is_none(object_get(model->templates.sets.items[0]->shards[0].document.root, "optimizer")))
+        !object_is_none(object_get(model->templates.sets.items[0]->shards[0].graph.root, "optimizer")))
         optimizer_refuse(
             arena_printf(plan->arena, "%s has an optimizer that lists no param_groups", model->label));
     if (!dense)
@@ -149,8 +149,8 @@ static const Recipe *build_common(Arena *arena, const VirtualFile *file)
 {
     const CommonPlan *common = file->subject;
     Builder *builder = builder_begin(arena, file->plan, file->plan->model->templates.sets.items[0], 0);
-    Object *root = builder->document.root =
-        shallow_copy(arena, builder->document.root, "(model|optimizer|rng_state|rerun_state_machine)");
+    Object *root = builder->graph.root =
+        shallow_copy(arena, builder->graph.root, "(model|optimizer|rng_state|rerun_state_machine)");
     for (int virtual_stage = 0; virtual_stage < file->plan->model->sizes.vpp; virtual_stage++)
         object_remove(arena, root, megatron_weights_key(arena, virtual_stage, file->plan->model->sizes.vpp));
     if (common->optimizer)

@@ -126,14 +126,14 @@ Param *distributed_add(Distributed *saved, Model *model, const char *name, const
 }
 
 /* The job's sizes no longer describe the tensors, but for the padding of the vocabulary. */
-static void give_whole_sizes(Distributed *saved, const Object *document)
+static void give_whole_sizes(Distributed *saved, const Object *root)
 {
     static const char *const sizes[] = {"saved_mp", "saved_pp", "saved_ep", "saved_ranks", "expert_mp"};
     Object *given = saved->checkpoint->model.given;
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         object_set(saved->arena, given, sizes[i], object_int(saved->arena, 1));
     const Object *args = saved->checkpoint->model.args;
-    Object *mp = object_get(args ? args : object_get(document, "args"), "tensor_model_parallel_size");
+    Object *mp = object_get(args ? args : object_get(root, "args"), "tensor_model_parallel_size");
     if (!object_is_none(mp))
         object_set(saved->arena, given, "padded_for_mp", mp);
 }
@@ -159,7 +159,7 @@ static void join_whole_tensors(Checkpoint *checkpoint)
     identify_and_join(checkpoint);
 }
 
-void distributed_join(Distributed *saved, Object *const *documents, int ranks)
+void distributed_join(Distributed *saved, Object *const *roots, int ranks)
 {
     Arena *arena = saved->arena;
     Checkpoint *checkpoint = saved->checkpoint;
@@ -169,11 +169,11 @@ void distributed_join(Distributed *saved, Object *const *documents, int ranks)
                       .ranks = ranks,
                       .params = checkpoint->model.params};
     for (int rank = 0; rank < ranks; rank++) {
-        set->shards[rank] = (Shard){.file = METADATA, .document = {documents[rank], TORCH_PROTOCOL}};
+        set->shards[rank] = (Shard){.file = METADATA, .graph = {roots[rank], TORCH_PROTOCOL}};
         set->names[rank] = *saved->name;
     }
     PUSH(arena, checkpoint->model.templates.sets, set);
-    give_whole_sizes(saved, documents[0]);
+    give_whole_sizes(saved, roots[0]);
     join_whole_tensors(checkpoint);
 }
 

@@ -37,8 +37,8 @@ Object *distributed_object(Distributed *saved, const DcpEntry *entry);
 Param *distributed_add(Distributed *saved, Model *model, const char *name, const Logical *tensor,
                        Object *object);
 
-/* Gives the checkpoint its one set, with a document a rank; then identifies it and joins the model. */
-void distributed_join(Distributed *saved, Object *const *documents, int ranks);
+/* Gives the checkpoint its one set, with a template a rank; then identifies it and joins the model. */
+void distributed_join(Distributed *saved, Object *const *roots, int ranks);
 
 /* Each reads the entries into the checkpoint. */
 void distributed_read_megatron(Distributed *saved);
@@ -47,7 +47,7 @@ void distributed_read_plain(Distributed *saved);
 /* ---- run_config.c ---- */
 
 /* Gives a model that has no `args` those of its run_config.yaml, if there is one. */
-void run_config_read(Distributed *saved, const Family *family, const Object *document);
+void run_config_read(Distributed *saved, const Family *family, const Object *common);
 
 /* Adds the source's file as it must read in the view, or else one for a converted model. */
 void run_config_add(Plan *plan, bool has_optimizer);

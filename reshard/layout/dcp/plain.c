@@ -197,7 +197,7 @@ static const Param *followed_param(const Distributed *saved, const DcpEntry *ent
     return NULL;
 }
 
-static void read_other(Distributed *saved, Plain *plain, Object *document, const DcpEntry *entry)
+static void read_other(Distributed *saved, Plain *plain, Object *root, const DcpEntry *entry)
 {
     Arena *arena = saved->arena;
     size_t depth = optimizer_depth(saved, entry);
@@ -206,7 +206,7 @@ static void read_other(Distributed *saved, Plain *plain, Object *document, const
     if (depth)
         saved->checkpoint->optimizer = "plain";
     Object *value = entry->dtype || is_dropped ? object_none(arena) : distributed_object(saved, entry);
-    const Object *holder = put_at(arena, document, &path, value, *saved->name);
+    const Object *holder = put_at(arena, root, &path, value, *saved->name);
     if (!entry->dtype || is_dropped)
         return;
     RankTemplates *templates = plain->templates;
@@ -236,18 +236,18 @@ void distributed_read_plain(Distributed *saved)
         if (is_weight(&plain, entry))
             read_weight(saved, &plain, entry);
 
-    Object *document = object_container(arena, OBJECT_DICT);
+    Object *root = object_container(arena, OBJECT_DICT);
     Object *weights = object_ordered_dict(arena);
-    put_at(arena, document, &plain.weights, weights, *saved->name);
-    ShardSet *set = shard_set_of(arena, document, *saved->name);
+    put_at(arena, root, &plain.weights, weights, *saved->name);
+    ShardSet *set = shard_set_of(arena, root, *saved->name);
     set->keeps_optimizer = true;
     checkpoint->model.templates.ranks = plain.templates = rank_templates_new(arena, set, NULL);
     plain.templates->weights[0] = weights;
     plain.templates->adds_sizes = true;
     FOR_EACH(entry, saved->entries)
         if (!is_weight(&plain, entry))
-            read_other(saved, &plain, document, entry);
+            read_other(saved, &plain, root, entry);
     checkpoint_nominate(checkpoint);
-    distributed_join(saved, &document, 1);
+    distributed_join(saved, &root, 1);
     set->params = checkpoint->model.params;
 }

@@ -20,11 +20,11 @@ static void copy_settings(Arena *arena, Object *args, const Object *mapping)
     }
 }
 
-void run_config_read(Distributed *saved, const Family *family, const Object *document)
+void run_config_read(Distributed *saved, const Family *family, const Object *common)
 {
     Arena *arena = saved->arena;
     const Neighbour *file = neighbour_open(saved->checkpoint->folder, PATH, NEIGHBOUR_YAML);
-    if (!file->exists || !object_is_none(object_get(document, "args")))
+    if (!file->exists || !object_is_none(object_get(common, "args")))
         return;
     if (file->problem)
         refuse("%s", file->problem);

@@ -201,49 +201,49 @@ static void add_items(Reading *reading)
     names_fuse(&reading->family->torch_dist.model, &(Facts){.arena = saved->arena}, &unstacked, model);
 }
 
-/* ---- The documents ---- */
+/* ---- The templates ---- */
 
-static void replace_arg(Arena *arena, Object *document, const char *key, Object *value)
+static void replace_arg(Arena *arena, Object *root, const char *key, Object *value)
 {
-    if (object_get(object_get(document, "args"), key))
-        object_set(arena, object_get(document, "args"), key, value);
+    if (object_get(object_get(root, "args"), key))
+        object_set(arena, object_get(root, "args"), key, value);
 }
 
-static Object *make_document(Reading *reading)
+static Object *make_root(Reading *reading)
 {
     Arena *arena = reading->saved->arena;
     Folder *folder = reading->saved->checkpoint->folder;
-    Object *document = reading->common;
-    if (!document)
-        document = folder_open_shards(folder, (const char *[]){"common.pt"}, 1)->shards[0].document.root;
-    if (!object_is_mapping(document))
+    Object *root = reading->common;
+    if (!root)
+        root = folder_open_shards(folder, (const char *[]){"common.pt"}, 1)->shards[0].graph.root;
+    if (!object_is_mapping(root))
         refuse("%scommon.pt holds no dict; restore that file", folder->label);
     FOR_EACH(member, reading->other_states->members)
-        object_put(arena, document, member->key, member->value);
+        object_put(arena, root, member->key, member->value);
     /* The first describes the distributed files. The second is incomplete without each rank's part. */
-    object_remove(arena, document, "content_metadata");
-    object_remove(arena, document, "rerun_state_machine");
-    object_set(arena, document, "model", object_ordered_dict(arena));
-    replace_arg(arena, document, "ckpt_format", object_string(arena, "torch"));
-    replace_arg(arena, document, "use_dist_ckpt", object_bool(arena, false));
-    return document;
+    object_remove(arena, root, "content_metadata");
+    object_remove(arena, root, "rerun_state_machine");
+    object_set(arena, root, "model", object_ordered_dict(arena));
+    replace_arg(arena, root, "ckpt_format", object_string(arena, "torch"));
+    replace_arg(arena, root, "use_dist_ckpt", object_bool(arena, false));
+    return root;
 }
 
 /* The ranks differ only in their random state. */
-static Objects make_documents(Reading *reading, Object *shared)
+static Objects make_roots(Reading *reading, Object *shared)
 {
     Arena *arena = reading->saved->arena;
-    Objects documents = {0};
+    Objects roots = {0};
     for (int rank = 0; rank < MAX_RANKS && object_at(reading->rng_states, rank); rank++) {
         Object *own = object_container(arena, OBJECT_DICT);
         FOR_EACH(member, shared->members)
             object_put(arena, own, member->key, member->value);
         object_set(arena, own, "rng_state", object_at(reading->rng_states, rank));
-        PUSH(arena, documents, own);
+        PUSH(arena, roots, own);
     }
-    if (!documents.count)
-        PUSH(arena, documents, shared);
-    return documents;
+    if (!roots.count)
+        PUSH(arena, roots, shared);
+    return roots;
 }
 
 /* ---- The optimizer ---- */
@@ -347,7 +347,7 @@ void distributed_read_megatron(Distributed *saved)
             read_object(&reading, entry);
     }
     add_items(&reading);
-    Object *shared = reading.common = make_document(&reading);
+    Object *shared = reading.common = make_root(&reading);
     if (!object_is_none(object_get(shared, "optimizer")))
         saved->checkpoint->optimizer = "torch_dist";
     keep_optimizer(&reading, describe_optimizer);
@@ -355,10 +355,10 @@ void distributed_read_megatron(Distributed *saved)
     const Folder *folder = saved->checkpoint->folder;
     if (folder->needs.description || (saved->checkpoint->optimizer && folder->with_optimizer))
         run_config_read(saved, reading.family, shared);
-    Objects documents = make_documents(&reading, shared);
+    Objects roots = make_roots(&reading, shared);
     object_set(saved->arena, saved->checkpoint->model.given, "is_torch_dist",
                object_bool(saved->arena, true));
-    distributed_join(saved, documents.items, (int)documents.count);
+    distributed_join(saved, roots.items, (int)roots.count);
     keep_optimizer(&reading, unpack_buckets);
     saved->checkpoint->model.view_names = &saved->checkpoint->model.family->torch_dist.view;
 }

@@ -43,7 +43,7 @@ NamedParams experts_params(Arena *arena, const Experts *experts, int rank, int e
 
 Team experts_team(const Experts *experts, int rank, int ep, int dp)
 {
-    const Object *root = experts->set->shards[0].document.root;
+    const Object *root = experts->set->shards[0].graph.root;
     if (value_is_true(object_path(root, "ds_config.use_data_before_expert_parallelism")))
         return (Team){rank * (dp / ep), 1, dp / ep};
     return (Team){rank, ep, dp / ep};

@@ -71,7 +71,7 @@ static void check_readable(const Folder *folder, const ShardSet *set, const char
     if (pattern_problem(pattern))
         refuse("the fact `$expert_tensors` is no pattern: %s; fix that in rules=FILE",
                pattern_problem(pattern));
-    if (!object_is_none(object_get(set->shards[0].document.root, "ds_autoep_layers")))
+    if (!object_is_none(object_get(set->shards[0].graph.root, "ds_autoep_layers")))
         refuse("%s was saved with AutoEP, whose experts ckptfs cannot read; convert it with DeepSpeed's "
                "ds_to_universal.py",
                set->names[0]);
@@ -90,7 +90,7 @@ static void check_readable(const Folder *folder, const ShardSet *set, const char
 Experts *experts_open(Checkpoint *checkpoint, const ShardSet *set)
 {
     Folder *folder = checkpoint->folder;
-    const Object *root = set->shards[0].document.root;
+    const Object *root = set->shards[0].graph.root;
     const Object *counts = object_get(root, "num_experts");
     if (!object_is_sequence(counts) || !counts->items.count || checkpoint->model.family->parts.count)
         return NULL;
@@ -122,7 +122,7 @@ static void set_ep(Checkpoint *checkpoint, const Experts *experts, int ep, const
 static int recorded_ep(Arena *arena, const ShardSet *set, bool is_zero)
 {
     Object *optimizer =
-        object_get(set->shards[0].document.root, is_zero ? "optimizer_state_dict" : "optimizer");
+        object_get(set->shards[0].graph.root, is_zero ? "optimizer_state_dict" : "optimizer");
     return !is_zero && object_is_none(optimizer) ? 0
                                                  : expert_groups_ep(arena, optimizer, set->names[0], is_zero);
 }

@@ -34,7 +34,7 @@ static void check_whole(const char *name)
 static const char *weights_key(const ShardSet *set)
 {
     const char *found = NULL;
-    const Object *root = set->shards[0].document.root;
+    const Object *root = set->shards[0].graph.root;
     if (!object_is_mapping(root))
         return NULL;
     FOR_EACH(member, root->members) {

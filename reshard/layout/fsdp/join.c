@@ -32,8 +32,8 @@ static Leaves list_leaves(Arena *arena, const RankFiles *files, const Object *ro
 void fsdp_list(Arena *arena, RankFiles *files)
 {
     Source *first = files->sources[0];
-    files->document = torch_read(arena, recipe_source(arena, first), source_name(first));
-    files->leaves = list_leaves(arena, files, files->document.root, 0);
+    files->graph = torch_read(arena, recipe_source(arena, first), source_name(first));
+    files->leaves = list_leaves(arena, files, files->graph.root, 0);
 }
 
 void fsdp_refuse_mixed(const RankFiles *files, const char *name, int rank)

@@ -57,7 +57,7 @@ static Params list_by_number(Arena *arena, const Model *model, const FsdpFiles *
     FOR_EACH(leaf, saved->files[FILES_MODEL].leaves)
         if (!leaf->tied && object_is_dtensor(leaf->stored))
             PUSH(arena, params, map_get(&model->by_name, leaf->name));
-    const Object *groups = object_get(saved->files[FILES_OPTIMIZER].document.root, "param_groups");
+    const Object *groups = object_get(saved->files[FILES_OPTIMIZER].graph.root, "param_groups");
     const Object *members = object_get(object_at(groups, 0), "params");
     bool has_all =
         !object_at(groups, 1) && object_is_sequence(members) && members->items.count == params.count;

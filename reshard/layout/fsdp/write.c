@@ -59,12 +59,12 @@ static const Recipe *build_cut(Arena *arena, const VirtualFile *file)
 {
     Filler filler = {.arena = arena, .output = file->subject, .rank = file->place.dp};
     const RankFiles *files = filler.output->files;
-    Document document = {object_clone(arena, files->document.root, &filler.copies), files->document.protocol};
+    Graph graph = {object_clone(arena, files->graph.root, &filler.copies), files->graph.protocol};
     FOR_EACH(leaf, files->leaves)
         if (leaf->whole)
             fill_leaf(&filler, leaf, map_get_at(&filler.copies, leaf->stored),
                       source_name(files->sources[0]));
-    return torch_write(arena, document, !file->plan->options->no_crc);
+    return torch_write(arena, graph, !file->plan->options->no_crc);
 }
 
 /* Further ranks take the source's random states in turn. */

@@ -200,15 +200,15 @@ static void write_special_tokens(const Tokenizer *tokenizer)
 {
     const Vocabulary *vocabulary = &tokenizer->vocabulary;
     Arena *arena = vocabulary->arena;
-    const Object *document = vocabulary->plan->model->evidence.root;
+    const Object *root = vocabulary->plan->model->evidence.root;
     const VocabularyToken *bos =
         first_of(first_of(vocabulary->first, named_token(tokenizer, "bos_token")),
-                 first_of(vocabulary->bos, numbered_token(vocabulary, object_get(document, "bos_token"), 0)));
+                 first_of(vocabulary->bos, numbered_token(vocabulary, object_get(root, "bos_token"), 0)));
     const VocabularyToken *eos =
         first_of(first_of(vocabulary->last, named_token(tokenizer, "eos_token")),
-                 first_of(numbered_token(vocabulary, object_get(document, "eos_token"), 0), vocabulary->eos));
+                 first_of(numbered_token(vocabulary, object_get(root, "eos_token"), 0), vocabulary->eos));
     write_token(tokenizer, "bos", bos);
-    write_stops(tokenizer, eos, object_get(document, "eos_token"));
+    write_stops(tokenizer, eos, object_get(root, "eos_token"));
     write_token(tokenizer, "unknown", first_of(named_token(tokenizer, "unk_token"), vocabulary->unknown));
     write_token(tokenizer, "padding", named_token(tokenizer, "pad_token"));
 

@@ -119,7 +119,7 @@ static const Object *read_weights(Checkpoint *checkpoint, const char *file)
 {
     ShardSet *set = hf_open_file(checkpoint, file);
     model_add_weights(checkpoint->folder->arena, &checkpoint->model, set, NULL, "");
-    return set->shards[0].document.root;
+    return set->shards[0].graph.root;
 }
 
 static void read_indexed(Checkpoint *checkpoint, const char *index)

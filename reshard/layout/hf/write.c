@@ -18,7 +18,7 @@ static const Recipe *build_safetensors(Arena *arena, const VirtualFile *file)
             object_set(arena, tensors, (*param)->name,
                        logical_object(arena, plan_piece(arena, plan, *param, 0)));
     FOR_EACH(set, plan->source->templates.sets)
-        safetensors_inherit(arena, tensors, (*set)->shards[0].document.root);
+        safetensors_inherit(arena, tensors, (*set)->shards[0].graph.root);
     return safetensors_write(arena, tensors, plan->view.quant ? ROUNDER_SIZES_FIRST : WIDER_TYPES_FIRST);
 }
 

@@ -103,7 +103,7 @@ typedef struct {
 
 static const Object *buffers_of(const Joiner *joiner, int rank)
 {
-    const Object *root = joiner->set->shards[rank].document.root;
+    const Object *root = joiner->set->shards[rank].graph.root;
     const Object *buffers = joiner->checkpoint->model.sizes.ep > 1 ? object_at(root, joiner->part) : root;
     if (!value_is_true(object_get(buffers, "buckets_coalesced")))
         refuse("%s is not in the one form whose order is known, with buckets_coalesced",
@@ -295,15 +295,15 @@ static Object *compose_part(Arena *arena, const VirtualFile *file, OptimizerPart
 static const Recipe *build_state(Arena *arena, const VirtualFile *file)
 {
     const Contents *contents = file->subject;
-    Document document = contents->distributed->sets[0]->shards[0].document;
-    document.root = compose_part(arena, file, PART_DENSE);
+    Graph graph = contents->distributed->sets[0]->shards[0].graph;
+    graph.root = compose_part(arena, file, PART_DENSE);
     if (file->plan->sizes.ep > 1) {
         Object *both = object_container(arena, OBJECT_LIST);
-        object_append(arena, both, document.root);
+        object_append(arena, both, graph.root);
         object_append(arena, both, compose_part(arena, file, PART_EXPERTS));
-        document.root = both;
+        graph.root = both;
     }
-    return torch_write(arena, document, !file->plan->options->no_crc);
+    return torch_write(arena, graph, !file->plan->options->no_crc);
 }
 
 static const Recipe *build_copy(Arena *arena, const VirtualFile *file)

@@ -6,7 +6,7 @@ static const char *const master_keys[] = {"fp32_from_fp16_params", "fp32_from_fp
 
 const Object *megatron_part(const ShardSet *set, OptimizerPart part)
 {
-    const Object *saved = object_get(set->shards[0].document.root, "optimizer");
+    const Object *saved = object_get(set->shards[0].graph.root, "optimizer");
     return object_is_sequence(saved) ? object_at(saved, part) : part == PART_DENSE ? saved : NULL;
 }
 

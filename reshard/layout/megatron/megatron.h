@@ -13,7 +13,7 @@
 extern const Reader megatron_reader;
 
 /* The checkpoint may be from another reader if its sizes are all 1: it needs a model, a family, and one set
- * of documents to copy. */
+ * of templates to copy. */
 extern const Writer megatron_writer;
 
 /* ---- Within the layout ---- */

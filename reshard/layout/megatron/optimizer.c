@@ -6,7 +6,7 @@
 #include "reshard/optimizer/verdict.h"
 
 typedef struct {
-    const ShardSet *set;     /* built here: each document holds just this `optimizer` */
+    const ShardSet *set;     /* built here: each template holds just this `optimizer` */
     const StageState *state; /* NULL if it is distributed, or the shard has no such part */
     bool had_vectors_first;
 } SavedPart;
@@ -55,7 +55,7 @@ static void add_named(Arena *arena, NamedParams *params, Params trained)
 
 static Object *optimizer_of(const ShardSet *set, int rank)
 {
-    return object_get(set->shards[rank].document.root, "optimizer");
+    return object_get(set->shards[rank].graph.root, "optimizer");
 }
 
 /* ---- Reading ---- */
@@ -78,8 +78,8 @@ static SavedPart isolate(const Checkpoint *checkpoint, const ShardSet *set, Opti
         Object *optimizer = object_clone(arena, is_chain ? object_at(saved, part) : saved, NULL);
         isolated.had_vectors_first = megatron_group_is_of_vectors(object_at(megatron_groups(optimizer), 0));
         megatron_groups_arrange(arena, optimizer, (Arrangement){0});
-        alone->shards[rank].document.root = object_container(arena, OBJECT_DICT);
-        object_set(arena, alone->shards[rank].document.root, "optimizer", optimizer);
+        alone->shards[rank].graph.root = object_container(arena, OBJECT_DICT);
+        object_set(arena, alone->shards[rank].graph.root, "optimizer", optimizer);
     }
     return isolated;
 }
@@ -317,7 +317,7 @@ static Object *compose_part(const Builder *builder, const OptimizerPlan *planned
 
 void megatron_optimizer_put(Builder *builder, const OptimizerPlan *planned)
 {
-    if (!planned || !object_get(builder->document.root, "optimizer"))
+    if (!planned || !object_get(builder->graph.root, "optimizer"))
         return;
     Arena *arena = builder->arena;
     Object *optimizer = planned->is_unchanged
@@ -329,5 +329,5 @@ void megatron_optimizer_put(Builder *builder, const OptimizerPlan *planned)
         object_append(arena, both, compose_part(builder, planned, PART_EXPERTS));
         optimizer = both;
     }
-    object_set(arena, builder->document.root, "optimizer", optimizer);
+    object_set(arena, builder->graph.root, "optimizer", optimizer);
 }

@@ -31,7 +31,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
  */
 void megatron_optimizer_check(Plan *plan);
 
-/* Sets the optimizer in the writer's document. Accepts NULL. */
+/* Sets the optimizer in the writer's template. Accepts NULL. */
 void megatron_optimizer_put(Builder *builder, const OptimizerPlan *plan);
 
 /* ---- groups.c: a job has one group of matrices, and one of vectors with no weight decay ---- */

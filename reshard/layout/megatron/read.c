@@ -80,7 +80,7 @@ static void open_set(Checkpoint *checkpoint, Grid place)
 static void settle_sizes(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Object *root = checkpoint->model.templates.sets.items[0]->shards[0].document.root;
+    const Object *root = checkpoint->model.templates.sets.items[0]->shards[0].graph.root;
     Grid *sizes = &checkpoint->model.sizes;
     int64_t saved_ep = 1;
     object_integer(object_path(root, "args.expert_model_parallel_size"), &saved_ep);

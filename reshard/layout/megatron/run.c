@@ -45,7 +45,7 @@ void run_open(Checkpoint *checkpoint)
     Neighbour *file = neighbour_open(checkpoint->folder, TRAIN_STATE, NEIGHBOUR_PRESENCE);
     if (file->exists && !file->content)
         file->content =
-            folder_open_shards(checkpoint->folder, (const char *[]){TRAIN_STATE}, 1)->shards[0].document.root;
+            folder_open_shards(checkpoint->folder, (const char *[]){TRAIN_STATE}, 1)->shards[0].graph.root;
 }
 
 /* ---- The schedule and the data ---- */
@@ -287,7 +287,7 @@ const Model *run_resume(Plan *plan, const Run *run)
 {
     Arena *arena = plan->arena;
     check_state(run, plan->model);
-    Object *root = object_clone(arena, plan->model->templates.sets.items[0]->shards[0].document.root, NULL);
+    Object *root = object_clone(arena, plan->model->templates.sets.items[0]->shards[0].graph.root, NULL);
     object_set(arena, root, "iteration", object_int(arena, run->iteration));
     object_set(arena, root, "optimizer", make_optimizer(plan, run));
     object_set(arena, root, "opt_param_scheduler", run->schedule);

@@ -110,7 +110,7 @@ Stages megatron_stages(Plan *plan)
     if (is_new)
         check_split(plan, &stages);
     describe_split(plan, &stages, is_new);
-    /* Documents made elsewhere may describe any split. */
+    /* Templates made elsewhere may describe any split. */
     if (is_new || !state)
         rewrite_split(plan);
     return stages;

@@ -77,9 +77,9 @@ static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
     const Contents *contents = file->subject;
     int vpp = plan->sizes.vpp;
     Builder *builder = builder_begin(arena, plan, contents->origin, file->place.mp);
-    make_room(arena, builder->document.root, plan->model->sizes.vpp, vpp);
+    make_room(arena, builder->graph.root, plan->model->sizes.vpp, vpp);
     for (int virtual_stage = 0; virtual_stage < vpp; virtual_stage++) {
-        Object *weights = object_get(builder->document.root, megatron_weights_key(arena, virtual_stage, vpp));
+        Object *weights = object_get(builder->graph.root, megatron_weights_key(arena, virtual_stage, vpp));
         FOR_EACH(entry, contents->virtual_stages[virtual_stage])
             builder_put(builder, weights, entry->param, entry->key);
     }

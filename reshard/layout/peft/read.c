@@ -27,7 +27,7 @@ const Model *peft_read_beside(Folder *folder, const char *config_path)
                               .model = model_new(arena, folder->label, &folder->site->options->source)};
         ShardSet *set = hf_open_file(saved, path);
         /* Trainer writes an empty one if ZeRO-3 does not gather. */
-        const Object *root = set->shards[0].document.root;
+        const Object *root = set->shards[0].graph.root;
         if (!object_is_mapping(root) || root->members.count)
             model_add_weights(arena, &saved->model, set, NULL, "");
         return &saved->model;

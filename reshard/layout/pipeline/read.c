@@ -98,14 +98,14 @@ static void open_layer(Checkpoint *checkpoint, const Pipeline *pipeline, Layer *
 static void check_stage(const Checkpoint *checkpoint, const ShardSet *first, const ShardSet *set)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Object *root = set->shards[0].document.root;
+    const Object *root = set->shards[0].graph.root;
     if (object_is_mapping(object_get(root, "module")))
         refuse("%s holds weights under `module`, but there are layer files beside it; these are two "
                "checkpoints, so move one away",
                set->names[0]);
     FOR_EACH(path, checkpoint->model.family->same) {
         const Object *ours = object_path(root, *path);
-        const Object *theirs = object_path(first->shards[0].document.root, *path);
+        const Object *theirs = object_path(first->shards[0].graph.root, *path);
         if (ours && theirs && !object_equal(ours, theirs))
             refuse("%s is %s in %s but %s in %s; these stages do not belong together, so restore the right "
                    "file",

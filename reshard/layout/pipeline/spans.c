@@ -42,7 +42,7 @@ typedef struct {
 
 static const Object *stage_root(const Search *search, int stage)
 {
-    return search->pipeline->stages[stage]->shards[0].document.root;
+    return search->pipeline->stages[stage]->shards[0].graph.root;
 }
 
 static void tie_layer(Pipeline *pipeline, size_t index)

@@ -26,8 +26,8 @@ static const Recipe *build_engine_file(Arena *arena, const VirtualFile *file)
 {
     const Stage *stage = file->subject;
     Builder *builder = builder_begin(arena, file->plan, stage->origin, file->place.mp);
-    if (stage->buffer_names && object_get(builder->document.root, "buffer_names"))
-        object_set(arena, builder->document.root, "buffer_names", stage->buffer_names);
+    if (stage->buffer_names && object_get(builder->graph.root, "buffer_names"))
+        object_set(arena, builder->graph.root, "buffer_names", stage->buffer_names);
     zero_put(builder, stage->optimizer);
     return builder_finish(builder);
 }
@@ -36,7 +36,7 @@ static Map all_buffer_names(Arena *arena, const Pipeline *pipeline, int pp)
 {
     Map names = {0};
     for (int stage = 0; stage < pp; stage++) {
-        const Object *list = object_get(pipeline->stages[stage]->shards[0].document.root, "buffer_names");
+        const Object *list = object_get(pipeline->stages[stage]->shards[0].graph.root, "buffer_names");
         if (object_is_sequence(list))
             FOR_EACH(name, list->items)
                 if (object_text(*name))

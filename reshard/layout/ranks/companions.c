@@ -100,7 +100,7 @@ static const Recipe *build_trainer(Arena *arena, const VirtualFile *file)
     zero_put(builder, trainer->optimizer);
     /* The reader loads whatever is under the key, even None. */
     if (!trainer->optimizer)
-        object_remove(arena, builder->document.root, OPTIMIZER_KEY);
+        object_remove(arena, builder->graph.root, OPTIMIZER_KEY);
     return builder_finish(builder);
 }
 

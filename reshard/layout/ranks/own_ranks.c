@@ -35,7 +35,7 @@ void own_ranks_require(const Checkpoint *checkpoint, const ShardSet *set)
 {
     const Family *chosen = checkpoint->folder->site->catalog->chosen_in_ranks;
     if (chosen && strings_contain(&chosen->shards, checkpoint->pattern) &&
-        !is_own(set->shards[0].document.root))
+        !is_own(set->shards[0].graph.root))
         refuse("%s was not written by ckptfs, and may cut its tensors otherwise than the family %s does; "
                "leave out family=, and describe the cuts in rules=FILE",
                set->names[0], chosen->name);
@@ -55,7 +55,7 @@ void own_ranks_nominate(Checkpoint *checkpoint)
     const Catalog *catalog = site->catalog;
     /* unknown=replicate settles what DeepSpeed's families do not cover. */
     if (catalog->chosen || site->options->source.replicate_unknown ||
-        !is_own(checkpoint->model.templates.sets.items[0]->shards[0].document.root))
+        !is_own(checkpoint->model.templates.sets.items[0]->shards[0].graph.root))
         return;
     size_t best = 0;
     Families candidates = checkpoint_candidates(checkpoint);

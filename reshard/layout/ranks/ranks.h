@@ -17,7 +17,7 @@ typedef struct {
 
 /* What the writer of such files starts from. Any reader may give its checkpoint these. */
 typedef struct RankTemplates {
-    const ShardSet *set;    /* a document for each source rank, and the params that go in it */
+    const ShardSet *set;    /* a template for each source rank, and the params that go in it */
     const Object **weights; /* the dict of weights in each */
     Match name;             /* of one file; the others differ in {rank} */
     bool adds_sizes;        /* whether DeepSpeed's mp_world_size and dp_world_size must be added */
@@ -29,7 +29,7 @@ typedef struct RankTemplates {
     Verdict loose_verdict;
 } RankTemplates;
 
-/* Templates with DeepSpeed's file names. `weights` is the path of that dict; NULL means the documents. */
+/* Templates with DeepSpeed's file names. `weights` is the path of that dict; NULL means the root. */
 RankTemplates *rank_templates_new(Arena *arena, const ShardSet *set, const char *weights);
 
 extern const char DEEPSPEED_SHARDS[]; /* the pattern of those names */

@@ -80,7 +80,7 @@ static bool holds_tensors(const Object *dict, int depth)
 static const char *weights_key(const Checkpoint *checkpoint, const ShardSet *set)
 {
     enum { DEEPEST_WEIGHTS = 4 };
-    const Object *root = set->shards[0].document.root;
+    const Object *root = set->shards[0].graph.root;
     const char *found = NULL;
     /* A nominee is a family of other files, whose weights own_ranks_weights() finds. */
     Families candidates = checkpoint->nominees.count ? (Families){0} : checkpoint_candidates(checkpoint);

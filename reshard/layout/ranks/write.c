@@ -21,7 +21,7 @@ RankTemplates *rank_templates_new(Arena *arena, const ShardSet *set, const char 
                                  .weights = NEW_ARRAY(arena, const Object *, (size_t)set->ranks),
                                  .name = first_name(arena, DEEPSPEED_SHARDS)};
     for (int rank = 0; rank < set->ranks; rank++) {
-        const Object *root = set->shards[rank].document.root;
+        const Object *root = set->shards[rank].graph.root;
         templates->weights[rank] = weights ? object_path(root, weights) : root;
     }
     return templates;
@@ -72,8 +72,8 @@ static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
         put_loose(builder, loose);
     zero_put(builder, contents->optimizer);
     if (templates->adds_sizes) {
-        object_set(arena, builder->document.root, "mp_world_size", object_int(arena, plan->sizes.mp));
-        object_set(arena, builder->document.root, "dp_world_size", object_int(arena, plan->sizes.dp));
+        object_set(arena, builder->graph.root, "mp_world_size", object_int(arena, plan->sizes.mp));
+        object_set(arena, builder->graph.root, "dp_world_size", object_int(arena, plan->sizes.dp));
     }
     return builder_finish(builder);
 }

@@ -49,13 +49,13 @@ void zero_doubt_copies(Checkpoint *checkpoint, const OptimizerSource *source, in
     Arena *scratch = arena_child(folder->arena);
     Map by_name = params_by_name(scratch, &source->params);
     bool trains_a_cut_param =
-        names_a_cut_param(object_get(source->set->shards[0].document.root, "param_shapes"), &by_name);
+        names_a_cut_param(object_get(source->set->shards[0].graph.root, "param_shapes"), &by_name);
     Map seen = {0};
     int dp = zero_find(checkpoint);
     for (int i = 0; i < dp * source->set->ranks; i++) {
         const ShardSet *set = sets[i / source->set->ranks];
         int rank = i % source->set->ranks;
-        const Object *optimizer = object_get(set->shards[rank].document.root, "optimizer_state_dict");
+        const Object *optimizer = object_get(set->shards[rank].graph.root, "optimizer_state_dict");
         Buffer print = {0};
         if (!fingerprint(scratch, optimizer, &print))
             continue;

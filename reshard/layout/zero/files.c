@@ -75,7 +75,7 @@ static ShardSet *open_rank(const Opener *opener, int dp, int stage, int mp)
     }
     ShardSet *set = folder_open_shards(folder, paths, mp);
     for (int rank = 0; rank < mp; rank++)
-        check_dp(opener, object_path(set->shards[rank].document.root, "optimizer_state_dict.partition_count"),
+        check_dp(opener, object_path(set->shards[rank].graph.root, "optimizer_state_dict.partition_count"),
                  set->names[rank]);
     return set;
 }
@@ -102,7 +102,7 @@ ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage, b
         refuse("%s was saved with ZeRO, but %s has no zero_pp_rank_*_optim_states.pt; %s", model->names[0],
                checkpoint->folder->label, opener.way_out);
     /* Under MiCS only the first group saves. */
-    const Object *root = model->shards[0].document.root;
+    const Object *root = model->shards[0].graph.root;
     if (!for_weights || zero_mics_size(root) != dp)
         check_dp(&opener, object_get(root, "dp_world_size"), model->names[0]);
     sets = NEW_ARRAY(arena, ShardSet *, (size_t)dp);
@@ -114,9 +114,9 @@ ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage, b
 
 const Object *zero_param_shapes(Arena *arena, const Shard *model, const Shard *zero)
 {
-    Object *shapes = object_get(model->document.root, "param_shapes");
+    Object *shapes = object_get(model->graph.root, "param_shapes");
     if (object_is_none(shapes))
-        shapes = object_get(zero->document.root, "param_shapes");
+        shapes = object_get(zero->graph.root, "param_shapes");
     if (object_is_none(shapes))
         return NULL;
     Object *list = shapes;
@@ -152,7 +152,7 @@ static bool promises_zero_files(const Object *root)
 
 bool zero_is_used(Checkpoint *checkpoint, const ShardSet *model)
 {
-    return zero_find(checkpoint) || promises_zero_files(model->shards[0].document.root);
+    return zero_find(checkpoint) || promises_zero_files(model->shards[0].graph.root);
 }
 
 const StageState *zero_read(Checkpoint *checkpoint, const ShardSet *set, NamedParams params, int stage)

@@ -70,8 +70,8 @@ static NamedParams *read_names(Arena *arena, const StageState *stage, const Obje
 static const Object *zero_setting(Arena *arena, const StageState *stage, const char *key)
 {
     const char *path = arena_printf(arena, "ds_config.zero_optimization.%s", key);
-    const Object *value = object_path(stage->source.partitions[0]->shards[0].document.root, path);
-    return value ? value : object_path(stage->source.set->shards[0].document.root, path);
+    const Object *value = object_path(stage->source.partitions[0]->shards[0].graph.root, path);
+    return value ? value : object_path(stage->source.set->shards[0].graph.root, path);
 }
 
 /* For files that do not record it: whether the shuffle explains an order that is not the model's. */

@@ -40,15 +40,15 @@ static void put_shapes(Arena *arena, const StagePlan *stage, int rank, const Obj
 static void put_world_size(Builder *builder)
 {
     int dp = builder->plan->view.dp;
-    if (dp && object_get(builder->document.root, "dp_world_size"))
-        object_set(builder->arena, builder->document.root, "dp_world_size", object_int(builder->arena, dp));
+    if (dp && object_get(builder->graph.root, "dp_world_size"))
+        object_set(builder->arena, builder->graph.root, "dp_world_size", object_int(builder->arena, dp));
 }
 
 static Object *frozen_fragment(Builder *builder, const StagePlan *stage, const Param *param, int dp)
 {
     Arena *arena = builder->arena;
     const Logical *piece = plan_piece(arena, builder->plan, param, builder->rank);
-    if (object_path(stage->origin->source.partitions[0]->shards[0].document.root,
+    if (object_path(stage->origin->source.partitions[0]->shards[0].graph.root,
                     "optimizer_state_dict.fp32_flat_groups"))
         return flat_object(arena, flat_piece(arena, piece, dp, builder->plan->sizes.dp), piece->dtype);
     const OwnPiece *weight = map_get_at(&builder->pieces, param);
@@ -60,8 +60,8 @@ void zero_describe(Builder *builder, const StagePlan *stage, int dp)
     Arena *arena = builder->arena;
     const ShardSet *set = stage->origin->source.set;
     const Object *original =
-        set->shards[source_rank(builder->rank, builder->plan->sizes.mp, set->ranks)].document.root;
-    Object *root = builder->document.root;
+        set->shards[source_rank(builder->rank, builder->plan->sizes.mp, set->ranks)].graph.root;
+    Object *root = builder->graph.root;
     put_world_size(builder);
     put_shapes(arena, stage, builder->rank, original, root);
 
@@ -81,7 +81,7 @@ void zero_describe(Builder *builder, const StagePlan *stage, int dp)
 void zero_put(Builder *builder, const StagePlan *stage)
 {
     Arena *arena = builder->arena;
-    Object *root = builder->document.root;
+    Object *root = builder->graph.root;
     put_world_size(builder);
     if (!stage)
         return;
@@ -168,10 +168,10 @@ static const Recipe *build_zero_file(Arena *arena, const VirtualFile *file)
     Map copies = {0};
     IndexPlans index_plans = stage_indices(arena, stage, file->place.mp);
     stage_compose(arena, stage, &index_plans, file->place, saved_at(origin, dp, rank), &copies);
-    Document document = {object_clone(arena, original->document.root, &copies), original->document.protocol};
-    describe_partitions(arena, file, &index_plans, object_get(document.root, "optimizer_state_dict"));
-    put_shapes(arena, stage, file->place.mp, original->document.root, document.root);
-    return torch_write(arena, document, !plan->options->no_crc);
+    Graph graph = {object_clone(arena, original->graph.root, &copies), original->graph.protocol};
+    describe_partitions(arena, file, &index_plans, object_get(graph.root, "optimizer_state_dict"));
+    put_shapes(arena, stage, file->place.mp, original->graph.root, graph.root);
+    return torch_write(arena, graph, !plan->options->no_crc);
 }
 
 const StagePlan *zero_plan(Plan *plan, const OptimizerTarget *target, int index)

@@ -127,7 +127,7 @@ const ShardSet *zero3_files_for(Arena *arena, const Model *model, int dp, int ra
     ShardSet *set = arena_copy(arena, files->set, sizeof *set);
     set->shards = arena_copy(arena, set->shards, (size_t)set->ranks * sizeof(Shard));
     Shard *shard = &set->shards[rank];
-    shard->document = torch_read(arena, recipe_source(arena, shard->source), source_name(shard->source));
+    shard->graph = torch_read(arena, recipe_source(arena, shard->source), source_name(shard->source));
     check_late(arena, model, shard);
     return set;
 }

@@ -75,7 +75,7 @@ static FlatReader open_masters(const Filler *filler, ShardSet *const *zero, size
 {
     int dp = filler->checkpoint->model.sizes.dp;
     for (int i = 0; i < dp; i++) {
-        const Object *root = zero[i]->shards[filler->rank].document.root;
+        const Object *root = zero[i]->shards[filler->rank].graph.root;
         filler->parts[i] =
             object_at(object_path(root, "optimizer_state_dict.fp32_flat_groups"), (int64_t)buffer);
         filler->files[i] = zero[i]->names[filler->rank];
@@ -105,14 +105,14 @@ static void fill_trained(const Filler *filler, ShardSet *const *zero)
 static void fill_frozen(const Filler *filler)
 {
     Checkpoint *checkpoint = filler->checkpoint;
-    const Object *shapes = object_get(filler->model->document.root, "frozen_param_shapes");
+    const Object *shapes = object_get(filler->model->graph.root, "frozen_param_shapes");
     if (!object_is_mapping(shapes))
         return;
     FOR_EACH(member, shapes->members) {
         for (int i = 0; i < checkpoint->model.sizes.dp; i++) {
             const ShardSet *set = zero3_parse(checkpoint, i)->set;
             const Object *fragments =
-                object_get(set->shards[filler->rank].document.root, "frozen_param_fragments");
+                object_get(set->shards[filler->rank].graph.root, "frozen_param_fragments");
             filler->parts[i] = object_find(fragments, member->key);
             filler->files[i] = set->names[filler->rank];
         }
@@ -129,7 +129,7 @@ static void tie_shared(const Filler *filler)
     Checkpoint *checkpoint = filler->checkpoint;
     bool *is_partitioned = filler->is_filled;
     const ShardSet *set = checkpoint->model.templates.sets.items[0];
-    const Object *shared = object_get(set->shards[0].document.root, "shared_params");
+    const Object *shared = object_get(set->shards[0].graph.root, "shared_params");
     if (!object_is_container(shared))
         return;
     for (size_t i = 0; i < shared->members.count + shared->items.count; i++) {
@@ -142,7 +142,7 @@ static void tie_shared(const Filler *filler)
         Param *owner = param_named(filler, object_text(names.value));
         /* With PEFT the frozen base is left out, but for the empty entry of its tied head. */
         if (alias && !owner &&
-            object_is_none(object_get(set->shards[0].document.root, "frozen_param_shapes")) &&
+            object_is_none(object_get(set->shards[0].graph.root, "frozen_param_shapes")) &&
             name_is_of_peft(alias->name))
             is_partitioned[alias->index] = true;
         if (!alias || !owner || !alias->value.pieces || is_partitioned[alias->index] ||
