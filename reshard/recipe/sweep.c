@@ -41,11 +41,23 @@ static bool add_glance(void *context, Range part, double share)
     return next->count < NEXT_GLANCES;
 }
 
+static Glances starts_after(const Recipe *file, uint64_t position)
+{
+    Glances next = {.position = position};
+    range_inputs((Range){file, position, file->size - position}, add_glance, &next);
+    return next;
+}
+
+/* The start of a file's first tensor comes with its header, so the first glance is at the second. */
+static uint64_t first_gap(uint64_t read_to, Range glance)
+{
+    return starts_after(glance.of, read_to).starts[0] >= glance.offset ? read_to : glance.offset;
+}
+
 static void next_glances(Sweep *sweep, Range last, Range glances[NEXT_GLANCES])
 {
     const Recipe *file = last.of;
-    Glances next = {.position = MAX(sweep->glanced_to, sweep->furthest)};
-    range_inputs((Range){file, next.position, file->size - next.position}, add_glance, &next);
+    Glances next = starts_after(file, MAX(sweep->glanced_to, sweep->furthest));
     sweep->glanced_to = next.position;
     uint64_t reach = last.size / 2 + (uint64_t)getpagesize();
     for (size_t i = 0; i < next.count; i++) {
@@ -80,14 +92,15 @@ void sweep_notice(Sweep *sweep, Range range, uint64_t most, Forecast *forecast)
 {
     if (range.size < GLANCE)
         return;
-    bool is_glance = range.offset > sweep->furthest + BAND && may_hold_a_start(range);
+    uint64_t read_to = sweep->furthest;
+    bool is_glance = range.offset > read_to + BAND && may_hold_a_start(range);
     sweep->furthest = MAX(sweep->furthest, range.offset + range.size);
     if (is_glance) {
         sweep->last_glance = range.offset;
         if (sweep->glances++)
             next_glances(sweep, range, forecast->glances);
         else
-            sweep->fetched_to = range.offset;
+            sweep->fetched_to = first_gap(read_to, range);
     } else if (range.offset < sweep->last_glance) {
         follow(sweep, range);
     }
