@@ -7,19 +7,7 @@
 #include "fs/base/pathname.h"
 #include "fs/base/scope.h"
 #include "fs/save/copy_up.h"
-
-/* The only way to open, link or chmod an O_PATH descriptor. If that is of a symbolic link, it leads to the
- * link itself. */
-typedef struct {
-    char path[32];
-} Alias;
-
-static Alias alias_of(int fd)
-{
-    Alias alias;
-    snprintf(alias.path, sizeof alias.path, "/proc/self/fd/%d", fd);
-    return alias;
-}
+#include "reshard/base/path.h"
 
 static mode_t permitted(mode_t mode)
 {

@@ -1,5 +1,6 @@
 #include "reshard/base/path.h"
 
+#include <stdio.h>
 #include <string.h>
 
 const char *path_join(Arena *arena, const char *folder, const char *name)
@@ -34,4 +35,11 @@ const char *path_within(const char *folder, const char *path)
     if (strncmp(folder, path, size) != 0 || (path[size] && path[size] != '/'))
         return NULL;
     return path + size + (path[size] == '/');
+}
+
+Alias alias_of(int fd)
+{
+    Alias alias;
+    snprintf(alias.path, sizeof alias.path, "/proc/self/fd/%d", fd);
+    return alias;
 }

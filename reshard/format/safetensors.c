@@ -64,7 +64,7 @@ static Entry read_entry(const Member *member, size_t position, const char *name)
 
 static int by_place(const void *left, const void *right)
 {
-    const Entry *a = left, *b = right;
+    const Entry *a = *(Entry *const *)left, *b = *(Entry *const *)right;
     if (a->begin != b->begin)
         return a->begin < b->begin ? -1 : 1;
     if (a->end != b->end)
@@ -72,8 +72,9 @@ static int by_place(const void *left, const void *right)
     return (a->position > b->position) - (a->position < b->position);
 }
 
-/* Stores the offset at which the data starts. */
-static const Object *read_header(Arena *arena, const Recipe *file, const char *name, uint64_t *start)
+/* Passes the header's members to `take`, some at a time. Stores the offset at which the data starts first. */
+static void read_header(Arena *arena, const Recipe *file, const char *name, uint64_t *start,
+                        void (*take)(void *context, const Object *members), void *context)
 {
     if (format_of(file) != FORMAT_SAFETENSORS)
         refuse_foreign(file, name, "safetensors");
@@ -85,31 +86,72 @@ static const Object *read_header(Arena *arena, const Recipe *file, const char *n
     *start = LENGTH_SIZE + size;
     if (*start > recipe_size(file))
         refuse_cut_off(name, "it ends within its header");
-    const char *text = recipe_load(arena, recipe_slice(arena, file, LENGTH_SIZE, size));
-    return json_read(arena, text, size, arena_printf(arena, "the header of %s", name));
+    JsonText text = {recipe_load(arena, recipe_slice(arena, file, LENGTH_SIZE, size)), size};
+    while (text.size && text.text[text.size - 1] == ' ')
+        text.size--;
+    const char *label = arena_printf(arena, "the header of %s", name);
+    if (text.size > 1 && text.text[0] == '{' && text.text[text.size - 1] == '}')
+        json_read_slices(arena, text, label, take, context);
+    else
+        take(context, json_read(arena, text.text, size, label));
+}
+
+typedef struct {
+    Arena *arena, *scratch;
+    const Recipe *file;
+    const char *name;
+    uint64_t start;
+    VECTOR(Entry *) entries;
+    Map by_name;
+    Object *metadata;
+} Header;
+
+static void check_ends(void *context, const Object *members)
+{
+    const Header *header = context;
+    FOR_EACH(member, members->members) {
+        int64_t end;
+        if (object_integer(object_at(object_get(member->value, "data_offsets"), 1), &end) &&
+            end > (int64_t)(recipe_size(header->file) - header->start))
+            refuse_cut_off(header->name, "it ends within tensor %s", member->key->bytes);
+    }
 }
 
 void safetensors_check_length(Arena *arena, const Recipe *file, const char *name)
 {
-    uint64_t start;
-    const Object *header = read_header(arena, file, name, &start);
-    FOR_EACH(member, header->members) {
-        int64_t end;
-        if (object_integer(object_at(object_get(member->value, "data_offsets"), 1), &end) &&
-            end > (int64_t)(recipe_size(file) - start))
-            refuse_cut_off(name, "it ends within tensor %s", member->key->bytes);
-    }
+    Header header = {.file = file, .name = name};
+    read_header(arena, file, name, &header.start, check_ends, &header);
 }
 
-static Object *read_metadata(Arena *arena, const Object *header)
+static Object *read_metadata(Arena *arena, const Object *notes)
 {
-    const Object *notes = object_get(header, METADATA);
     Object *metadata = object_container(arena, OBJECT_DICT);
     if (object_is_mapping(notes))
         FOR_EACH(note, notes->members)
             if (object_text(note->value))
                 object_set(arena, metadata, note->key->bytes, object_string(arena, note->value->bytes));
     return metadata;
+}
+
+/* The last of duplicate names counts. */
+static void add_entries(void *context, const Object *members)
+{
+    Header *header = context;
+    Arena *scratch = header->scratch;
+    FOR_EACH(member, members->members) {
+        if (!strcmp(member->key->bytes, METADATA)) {
+            header->metadata = read_metadata(header->arena, member->value);
+            continue;
+        }
+        Entry *entry = map_get(&header->by_name, member->key->bytes);
+        size_t position = entry ? entry->position : header->entries.count;
+        if (!entry) {
+            map_set(scratch, &header->by_name, member->key->bytes, entry = NEW(scratch, Entry));
+            PUSH(scratch, header->entries, entry);
+        }
+        *entry = read_entry(member, position, header->name);
+        entry->name = arena_strdup(scratch, entry->name);
+    }
 }
 
 void safetensors_expect(const Recipe *file)
@@ -125,21 +167,19 @@ void safetensors_expect(const Recipe *file)
 Object *safetensors_read(Arena *arena, const Recipe *file, const char *name)
 {
     Arena *scratch = arena_child(arena);
-    uint64_t start;
-    const Object *header = read_header(scratch, file, name, &start);
-    Entry *entries = NEW_ARRAY(scratch, Entry, header->members.count);
-    size_t count = 0;
-    for (size_t i = 0; i < header->members.count; i++)
-        if (strcmp(header->members.items[i].key->bytes, METADATA) != 0)
-            entries[count++] = read_entry(&header->members.items[i], i, name);
-    qsort(entries, count, sizeof *entries, by_place);
+    Header header = {arena, scratch, file, name, .metadata = object_container(arena, OBJECT_DICT)};
+    read_header(scratch, file, name, &header.start, add_entries, &header);
+    if (header.entries.count)
+        qsort((void *)header.entries.items, header.entries.count, sizeof(Entry *), by_place);
 
     Object *tensors = object_container(arena, OBJECT_DICT);
-    tensors->state = read_metadata(arena, header);
-    uint64_t offset = start;
-    for (const Entry *entry = entries; entry < entries + count; entry++) {
+    tensors->state = header.metadata;
+    RESERVE(arena, tensors->members, header.entries.count);
+    uint64_t offset = header.start;
+    FOR_EACH(next, header.entries) {
+        const Entry *entry = *next;
         uint64_t size = (uint64_t)(entry->end - entry->begin);
-        if ((uint64_t)entry->begin != offset - start)
+        if ((uint64_t)entry->begin != offset - header.start)
             refuse_damaged(name, "tensor %s overlaps another, or follows a gap", entry->name);
         if (size > recipe_size(file) - offset)
             refuse_cut_off(name, "it ends within tensor %s", entry->name);
@@ -222,8 +262,8 @@ static Object *describe(Arena *arena, const Tensor *tensor, const int64_t offset
 /* The header is written a member at a time, since its objects would take ten times its size. */
 static void add_member(Arena *arena, Buffer *header, Arena *scratch, const Object *key, const Object *value)
 {
-    buffer_printf(arena, header, "%s%s:%s", header->count > LENGTH_SIZE ? "," : "{", json_write_compact(scratch, key),
-                  json_write_compact(scratch, value));
+    buffer_printf(arena, header, "%s%s:%s", header->count > LENGTH_SIZE ? "," : "{",
+                  json_write_compact(scratch, key), json_write_compact(scratch, value));
     if (header->count > MAX_JSON_BYTES)
         refuse("a JSON document would be longer than the limit of %d bytes", MAX_JSON_BYTES);
 }
@@ -270,7 +310,8 @@ const Recipe *safetensors_write(Arena *arena, const Object *tensors, TensorOrder
             int64_t begin = end;
             if (__builtin_add_overflow(begin, recipe_size(tensor->storage->data), &end))
                 refuse("the tensors are too large for one file");
-            add_member(scratch, &header, of_member, member->key, describe(of_member, tensor, (int64_t[]){begin, end}));
+            add_member(scratch, &header, of_member, member->key,
+                       describe(of_member, tensor, (int64_t[]){begin, end}));
             arena_clear(of_member);
             PUSH(scratch, parts, recipe_cached(arena, tensor->storage->data));
         }

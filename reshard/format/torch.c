@@ -174,8 +174,7 @@ static ZipRecord pickle_record(Arena *arena, Arena *scratch, Graph graph, Object
 
 /* There is no .format_version record: it would let torch compute offsets as if its own writer had been used.
  */
-const Recipe *torch_write_twice(Arena *arena, Graph graph, Object *other, bool crc,
-                                uint64_t *first_size)
+const Recipe *torch_write_twice(Arena *arena, Graph graph, Object *other, bool crc, uint64_t *first_size)
 {
     Arena *scratch = arena_child(arena);
     Objects storages = {0};

@@ -35,8 +35,7 @@ const Recipe *torch_write(Arena *arena, Graph graph, bool crc);
 
 /* The same in the first `first_size` bytes. Unless `other` is NULL, all the bytes are the archive of that
  * object, which must have the graph's storages in the same order. They are stored once. */
-const Recipe *torch_write_twice(Arena *arena, Graph graph, Object *other, bool crc,
-                                uint64_t *first_size);
+const Recipe *torch_write_twice(Arena *arena, Graph graph, Object *other, bool crc, uint64_t *first_size);
 
 /* Parses a bare pickle. */
 Graph pickle_read(Arena *arena, const char *bytes, size_t size, const char *name);

@@ -92,9 +92,7 @@ static inline const Saved *saved_at(const StageState *stage, int dp, int rank)
 
 static inline const Object *model_file_of(const StageState *stage)
 {
-    return (stage->source.model_files ? stage->source.model_files : stage->source.set)
-        ->shards[0]
-        .graph.root;
+    return (stage->source.model_files ? stage->source.model_files : stage->source.set)->shards[0].graph.root;
 }
 
 static inline Packing packing_of(const StageState *stage)

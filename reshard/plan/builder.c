@@ -56,8 +56,7 @@ static void settle_extras(Builder *builder, const ShardSet *set, int from)
         const Object *stored = extra->stored[from];
         if (stored && stored->kind == OBJECT_TENSOR)
             refilled(builder, stored, &builder->copies,
-                     extra->follows ? piece_of(builder, extra->follows)
-                                    : piece_new(builder, extra->value));
+                     extra->follows ? piece_of(builder, extra->follows) : piece_new(builder, extra->value));
     }
 }
 
@@ -73,7 +72,8 @@ Builder *builder_begin(Arena *arena, const Plan *plan, const ShardSet *set, int 
                          .graph = set->shards[from].graph};
     settle_extras(builder, set, from);
 
-    Object *root = builder->graph.root = object_clone(builder->objects, builder->graph.root, &builder->copies);
+    Object *root = builder->graph.root =
+        object_clone(builder->objects, builder->graph.root, &builder->copies);
     FOR_EACH(key, plan->model->family->optimizer_keys)
         if (!set->keeps_optimizer && object_get(root, *key))
             object_set(arena, root, *key, object_none(arena));

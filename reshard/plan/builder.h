@@ -19,7 +19,7 @@ typedef struct {
     int source_rank; /* whose shard is the template */
     Graph graph;
 
-    Map copies;   /* of the source's objects, by address */
+    Map copies; /* of the source's objects, by address */
     Map pieces; /* by the address of the param that owns each */
     GroupScales scales;
 } Builder;

@@ -11,7 +11,7 @@ enum {
     SLACK = 64 << 10, /* a reader who skips or repeats this little is still sequential */
     FURTHEST_FETCH = 64 << 20,
     FILES = 16,
-    GRAINS = 8192,          /* of a file */
+    GRAINS = 8192, /* of a file */
     FIRST_CREDIT = 32 << 20,
     FURTHEST_WORK = 4 << 20,
     FEW_READERS = 4, /* with more the cores are busy, and early results are overwritten before their use */
@@ -32,13 +32,13 @@ typedef struct {
 
 /* What is known of all readers of one file. The recipe may be gone, and another be at its address.
  *
- * A lead is wasted where its reader stops, and a reader of one rank's slices stops in every tensor. So beyond the
- * first credit, at most a quarter more of a file is fetched than is read. */
+ * A lead is wasted where its reader stops, and a reader of one rank's slices stops in every tensor. So beyond
+ * the first credit, at most a quarter more of a file is fetched than is read. */
 typedef struct {
     const Recipe *recipe;
     uint64_t size;
     Sweep sweep;
-    int64_t credit;             /* bytes that may yet be fetched */
+    int64_t credit;              /* bytes that may yet be fetched */
     uint64_t asked[GRAINS / 64]; /* a bit for each grain that has been */
 } File;
 
@@ -103,8 +103,8 @@ static File *find_file(Ahead *ahead, const Recipe *recipe)
     return oldest;
 }
 
-/* Charges the file for the grains of `wanted` that are new, and cuts it short where the credit ends, though not
- * before `needed_to`. */
+/* Charges the file for the grains of `wanted` that are new, and cuts it short where the credit ends, though
+ * not before `needed_to`. */
 static Range afford(File *file, Range wanted, uint64_t needed_to)
 {
     uint64_t grain = MAX(file->size / GRAINS + 1, SLACK);
@@ -154,7 +154,8 @@ Forecast ahead_notice(Ahead *ahead, Reading *reading, Range range)
     Range wanted = advance(&stream->fetched_to, range, MIN(2 * behind, FURTHEST_FETCH));
     Range fetch = afford(file, wanted, end);
     stream->fetched_to -= wanted.size - fetch.size;
-    uint64_t work_lead = MIN(MIN(behind / 2, FURTHEST_WORK), stream->fetched_to - MIN(end, stream->fetched_to));
+    uint64_t work_lead =
+        MIN(MIN(behind / 2, FURTHEST_WORK), stream->fetched_to - MIN(end, stream->fetched_to));
     Range work = advance(&stream->worked_to, (Range){range.of, end, 0}, work_lead);
     sweep_notice(&file->sweep, range, (uint64_t)MAX(file->credit, 0), &forecast);
     forecast.gaps = afford(file, forecast.gaps, 0);

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/resource.h>
@@ -13,6 +12,7 @@
 #include <unistd.h>
 
 #include "reshard/base/map.h"
+#include "reshard/base/path.h"
 #include "reshard/cache/io.h"
 
 enum {
@@ -87,9 +87,7 @@ static bool settle(struct timespec changed)
  * on that file for guesses, and drops them. So they get an open file of their own, if one can be had. */
 static void open_apart_from_mapping(Source *source)
 {
-    char path[sizeof "/proc/self/fd/2147483647"];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", source->fd);
-    int fd = open(path, OPEN_FLAGS);
+    int fd = open(alias_of(source->fd).path, OPEN_FLAGS);
     if (fd < 0)
         return;
     posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);

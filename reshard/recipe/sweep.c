@@ -68,8 +68,8 @@ static void next_glances(Sweep *sweep, Range last, Range glances[NEXT_GLANCES])
 
 /* ---- The gaps between them ---- */
 
-/* Only a loader that comes back for the gaps gets more of them, so one that takes a rank's slice of each tensor
- * does not. It gets a little more than it reads, to regain its lead after a jump. */
+/* Only a loader that comes back for the gaps gets more of them, so one that takes a rank's slice of each
+ * tensor does not. It gets a little more than it reads, to regain its lead after a jump. */
 static void follow(Sweep *sweep, Range range)
 {
     sweep->unread -= MIN(range.size + range.size / 4, sweep->unread);

@@ -28,6 +28,7 @@ SUITES = [
     "export",
     "cold",
     "remote",
+    "overflow",
     "scale",
     "resume",
 ]

@@ -93,6 +93,7 @@ class Case:
 
 CASES = [
     Case("96,000 tensors, ep=8 to mp=4 ep=8", save_experts, {"mp": 4, "ep": 8}),
+    Case("96,000 tensors into one file", save_experts, {"mp": 1, "ep": 1}),
     Case("200,000 chunks to mp=2", save_chunks, {"mp": 2, "family": "deepspeed"}),
     Case("5,000 tags, mp=2 to 1", save_tags, {"mp": 1, "heads": 4}),
 ]

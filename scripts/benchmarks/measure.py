@@ -68,7 +68,7 @@ def size_of(folder: Path) -> int:
 
 def evict(folder: Path) -> None:
     """Drops a folder's files from the page cache."""
-    for path in folder.iterdir():
+    for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -38,7 +38,7 @@ static const Recipe *plan(const Job *job)
     const char *suffix = strrchr(job->source, '.');
     bool safetensors = suffix && !strcmp(suffix, ".safetensors");
     Graph graph = safetensors ? (Graph){.root = safetensors_read(arena, file, job->source)}
-                                    : torch_read(arena, file, job->source);
+                              : torch_read(arena, file, job->source);
     object_walk(arena, graph.root, list_tensor, arena);
     graph.root = object_clone(arena, graph.root, NULL);
     return safetensors ? safetensors_write(arena, graph.root, WIDER_TYPES_FIRST)

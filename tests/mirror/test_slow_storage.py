@@ -143,7 +143,11 @@ def the_second_half_of_each_tensor_in_any_order(view, tensors):
 
 @pytest.mark.parametrize(
     ("read", "most"),
-    [(some_rows_of_one_tensor, 0.02), (an_eighth_of_each_tensor, 0.29), (the_second_half_of_each_tensor_in_any_order, 0.8)],
+    [
+        (some_rows_of_one_tensor, 0.02),
+        (an_eighth_of_each_tensor, 0.29),
+        (the_second_half_of_each_tensor_in_any_order, 0.8),
+    ],
 )
 def test_a_reader_of_parts_of_a_mapped_file_leaves_the_rest(ckptfs, tmp_path, read, most):
     assert share_fetched(ckptfs, save_sparse(tmp_path / "source", 24, 8192), tmp_path, read) < most

@@ -9,10 +9,12 @@ from jobs import job, megatron_deepspeed_job
 from jobs.launch import launch
 from pretraining.models import EP2, FLAGS, PP2, TP2, VOCAB, save
 from pretraining.test_optimizer import BUCKETS, assert_resumes
+from reliability.test_every_source import DIGESTS, digest
 from support.docs import commands_for
 from support.megatron_lm import printed_flags
-from support.mounts import listing
+from support.mounts import listing, option_list
 from support.sandbox import needs_root, run_in_sandbox
+from support.sources import replace_trained_values
 from support.trees import load
 
 KEEP = {"as": "megatron", "optimizer": "keep"}
@@ -79,6 +81,12 @@ def test_the_two_views_of_one_mount(ckptfs, megatron, plain):
     assert "release/.metadata" in listing(views / name)
     flags = printed_flags(ckptfs.run("inspect", folder, *ckptfs.options(**OF_DEEPSPEED)).stdout)
     assert_resumes(megatron.losses(1, flags, megatron_deepspeed_job.MEGATRON_FLAGS, f"--load {kept}"), want, 2e-5)
+
+
+def test_the_bytes_of_a_converted_run_are_pinned(ckptfs, plain, tmp_path):
+    replace_trained_values(shutil.copytree(plain[0], tmp_path / "run"))
+    got = digest(ckptfs.export(tmp_path / "run", **OF_DEEPSPEED))
+    assert got == DIGESTS["distributed views"][option_list(KEEP)], got
 
 
 @needs_root

@@ -28,7 +28,8 @@ int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *lock, con
 {
     long long now = nanoseconds(CLOCK_MONOTONIC);
     long long end = now + ((long long)due->tv_sec * SECOND + due->tv_nsec - now) / SPEED;
-    return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &(struct timespec){end / SECOND, end % SECOND});
+    return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC,
+                                  &(struct timespec){end / SECOND, end % SECOND});
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

@@ -43,7 +43,8 @@ MemoSlot *memo_slot_of(Emitter *emitter, const Object *object)
     if (slot)
         return slot;
     if (object_has_bytes(object) && object->kind != OBJECT_BYTEARRAY)
-        slot = slot_at(emitter, map_place_lasting(emitter->arena, &emitter->by_content[object->kind], object->bytes, object->size));
+        slot = slot_at(emitter, map_place_lasting(emitter->arena, &emitter->by_content[object->kind],
+                                                  object->bytes, object->size));
     else
         slot = NEW(emitter->arena, MemoSlot);
     map_set_at(emitter->arena, &emitter->by_address, object, slot);

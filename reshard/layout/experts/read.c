@@ -121,8 +121,7 @@ static void set_ep(Checkpoint *checkpoint, const Experts *experts, int ep, const
 
 static int recorded_ep(Arena *arena, const ShardSet *set, bool is_zero)
 {
-    Object *optimizer =
-        object_get(set->shards[0].graph.root, is_zero ? "optimizer_state_dict" : "optimizer");
+    Object *optimizer = object_get(set->shards[0].graph.root, is_zero ? "optimizer_state_dict" : "optimizer");
     return !is_zero && object_is_none(optimizer) ? 0
                                                  : expert_groups_ep(arena, optimizer, set->names[0], is_zero);
 }

@@ -26,8 +26,7 @@ static const Recipe *build_optimizer(Arena *arena, const VirtualFile *file)
     Object *root = object_container(arena, OBJECT_DICT);
     object_set(arena, root, "optimizer", optimizer_object(arena, file->subject, 0));
     const ShardSet *set = file->plan->model->templates.sets.items[0];
-    return torch_write(arena, (Graph){root, set->shards[0].graph.protocol},
-                       !file->plan->options->no_crc);
+    return torch_write(arena, (Graph){root, set->shards[0].graph.protocol}, !file->plan->options->no_crc);
 }
 
 static const StagePlan *add_optimizer(Plan *plan, const Experts *experts, int rank)

@@ -27,7 +27,7 @@ typedef struct {
     int ranks;
     Source **sources;    /* by rank; NULL unless they are wanted, and all there */
     const char *problem; /* which one is missing, or NULL */
-    Graph graph;   /* rank 0's, from which every file of a view starts */
+    Graph graph;         /* rank 0's, from which every file of a view starts */
     Leaves leaves;
 } RankFiles;
 

@@ -188,7 +188,8 @@ static void list_chunks(const Merger *merger, Megatron *state)
     FOR_EACH(set, checkpoint->model.templates.sets)
         (*set)->params = (Params){0};
     for (size_t i = 0; i < count; i++) {
-        Params *of_set = &checkpoint->model.templates.sets.items[i % checkpoint->model.templates.sets.count]->params;
+        Params *of_set =
+            &checkpoint->model.templates.sets.items[i % checkpoint->model.templates.sets.count]->params;
         RESERVE(arena, state->chunks[i], merger->locals[i].params.count);
         RESERVE(arena, *of_set, merger->locals[i].params.count);
         FOR_EACH(local, merger->locals[i].params) {

@@ -34,8 +34,7 @@ static const char *find_weights(Arena *arena, const Object *dict, int depth)
 void own_ranks_require(const Checkpoint *checkpoint, const ShardSet *set)
 {
     const Family *chosen = checkpoint->folder->site->catalog->chosen_in_ranks;
-    if (chosen && strings_contain(&chosen->shards, checkpoint->pattern) &&
-        !is_own(set->shards[0].graph.root))
+    if (chosen && strings_contain(&chosen->shards, checkpoint->pattern) && !is_own(set->shards[0].graph.root))
         refuse("%s was not written by ckptfs, and may cut its tensors otherwise than the family %s does; "
                "leave out family=, and describe the cuts in rules=FILE",
                set->names[0], chosen->name);

@@ -141,8 +141,7 @@ static void tie_shared(const Filler *filler)
         Param *alias = param_named(filler, object_text(names.key));
         Param *owner = param_named(filler, object_text(names.value));
         /* With PEFT the frozen base is left out, but for the empty entry of its tied head. */
-        if (alias && !owner &&
-            object_is_none(object_get(set->shards[0].graph.root, "frozen_param_shapes")) &&
+        if (alias && !owner && object_is_none(object_get(set->shards[0].graph.root, "frozen_param_shapes")) &&
             name_is_of_peft(alias->name))
             is_partitioned[alias->index] = true;
         if (!alias || !owner || !alias->value.pieces || is_partitioned[alias->index] ||
