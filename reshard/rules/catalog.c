@@ -32,7 +32,7 @@ static Families read_shelf(Arena *arena, const Shelf *shelf)
 
 /* ---- A user's file, whose mistakes must show now ---- */
 
-static void add_users_architecture(Loader *loader, const RulesFile *file)
+static void add_users_architecture(RulesLoader *loader, const RulesFile *file)
 {
     if (rules_files_find(&loader->architectures, file->defines))
         refuse("%s: the architecture %s is built in; give yours another name, and let it extend that one",
@@ -48,7 +48,7 @@ static void read_all_variants(const Shelf *shelf)
 }
 
 /* A fact that only other families define is null, but one that none defines is a slip. */
-static void check_fact_uses(const Loader *loader)
+static void check_fact_uses(const RulesLoader *loader)
 {
     FOR_EACH(use, loader->uses)
         if (!fact_is_built_in(use->name) && !map_get(&loader->defined, use->name))
@@ -58,7 +58,7 @@ static void check_fact_uses(const Loader *loader)
 
 /* An architecture can count only on the keys that its bases read, and a family on any. Nothing extends a
  * user's file, so an abstract one is never read. */
-static void check_users_keys(Loader *loader, const RulesFile *file)
+static void check_users_keys(RulesLoader *loader, const RulesFile *file)
 {
     if (object_get(file->root, "abstract"))
         return;
@@ -83,7 +83,7 @@ static void add_new(Arena *arena, Strings *known, const char *text)
 }
 
 /* A file with no layout is only there to be extended. */
-static void add_built_in(Loader *loader, Shelves *shelves, const RulesFile *additions)
+static void add_built_in(RulesLoader *loader, Shelves *shelves, const RulesFile *additions)
 {
     FOR_EACH(file, loader->built_in) {
         FamilyFiles *files = family_files(loader, *file, NULL, NULL);
@@ -95,7 +95,8 @@ static void add_built_in(Loader *loader, Shelves *shelves, const RulesFile *addi
     }
 }
 
-static void add_considered(Loader *loader, Catalog *catalog, Shelves *shelves, const RulesFile *additions)
+static void add_considered(RulesLoader *loader, Catalog *catalog, Shelves *shelves,
+                           const RulesFile *additions)
 {
     Arena *arena = loader->arena;
     const RulesFile *base = rules_files_find(&loader->built_in, DEFAULT_BASE);
@@ -133,7 +134,7 @@ static void add_file_names(Arena *arena, Catalog *catalog, const Shelves *shelve
 const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, size_t size,
                              const char *family)
 {
-    Loader *loader = loader_new(arena);
+    RulesLoader *loader = loader_new(arena);
     Catalog *catalog = NEW(arena, Catalog);
     Shelves *shelves = NEW(arena, Shelves);
     catalog->shelves = shelves;

@@ -3,11 +3,11 @@
 #include "reshard/rules/catalog.h"
 #include "reshard/rules/users_facts.h"
 
-Loader *loader_new(Arena *arena)
+RulesLoader *loader_new(Arena *arena)
 {
-    Loader *loader = NEW(arena, Loader);
+    RulesLoader *loader = NEW(arena, RulesLoader);
     arena = arena_child(arena);
-    *loader = (Loader){.arena = arena, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *loader = (RulesLoader){.arena = arena, .lock = PTHREAD_MUTEX_INITIALIZER};
     buffer_append(arena, &loader->frameworks, "", 0);
     for (const struct EmbeddedRules *embedded = embedded_rules; embedded->name; embedded++) {
         RulesFile *file = rules_file_parse(arena, embedded->name, embedded->text, strlen(embedded->text));
@@ -22,7 +22,7 @@ Loader *loader_new(Arena *arena)
     return loader;
 }
 
-Parser loader_parser(Loader *loader, Family *family, const RulesFile *file)
+Parser loader_parser(RulesLoader *loader, Family *family, const RulesFile *file)
 {
     return (Parser){loader->arena, family, file, &loader->uses, &loader->defined, loader->frameworks.items};
 }
@@ -38,7 +38,7 @@ static const RulesFile *first_with(const RulesFiles *lineage, const char *key)
     return NULL;
 }
 
-static Framework framework_of(Loader *loader, const RulesFiles *lineage)
+static Framework framework_of(RulesLoader *loader, const RulesFiles *lineage)
 {
     Parser parser = loader_parser(loader, NULL, first_with(lineage, "framework"));
     if (!parser.file)
@@ -53,7 +53,7 @@ static Framework framework_of(Loader *loader, const RulesFiles *lineage)
 }
 
 /* The architecture that a file names, with its bases before it; empty if `named_by` is NULL. */
-static RulesFiles architecture_of(Loader *loader, const RulesFile *named_by)
+static RulesFiles architecture_of(RulesLoader *loader, const RulesFile *named_by)
 {
     RulesFiles files = {0};
     Parser parser = loader_parser(loader, NULL, named_by);
@@ -68,7 +68,7 @@ static RulesFiles architecture_of(Loader *loader, const RulesFile *named_by)
     return files;
 }
 
-static bool inherits(const Loader *loader, const RulesFile *file, const RulesFile *base)
+static bool inherits(const RulesLoader *loader, const RulesFile *file, const RulesFile *base)
 {
     RulesFiles lineage = {0};
     lineage_add(loader->arena, &loader->built_in, file, &lineage);
@@ -76,7 +76,7 @@ static bool inherits(const Loader *loader, const RulesFile *file, const RulesFil
 }
 
 /* The settings describe a model of the `first` architecture, so they predict no shape of this one. */
-static void add_further_architecture(Loader *loader, Parser *parser, const RulesFile *named_by,
+static void add_further_architecture(RulesLoader *loader, Parser *parser, const RulesFile *named_by,
                                      const RulesFiles *first)
 {
     RulesFiles further = architecture_of(loader, named_by);
@@ -92,7 +92,7 @@ static void add_further_architecture(Loader *loader, Parser *parser, const Rules
  * user extends families of several architectures, each of the others keeps its place too. */
 static Family *read_lineage(const FamilyFiles *files)
 {
-    Loader *loader = files->loader;
+    RulesLoader *loader = files->loader;
     Arena *arena = loader->arena;
     const RulesFile *file = files->file;
     const RulesFiles *lineage = &files->lineage;
@@ -135,7 +135,7 @@ static void add_variant(Family *family, const FamilyFiles *files, const char *ar
  * their model types, or NULL if it can have none. */
 static Object *add_variants(Family *family, const FamilyFiles *own)
 {
-    Loader *loader = own->loader;
+    RulesLoader *loader = own->loader;
     FamilyFiles files = *own;
     files.family = family;
     if (!family->framework.has_model_types)
@@ -172,7 +172,7 @@ const Family *variant_family(const Variant *variant)
 
 /* ---- Reading on first use ---- */
 
-FamilyFiles *family_files(Loader *loader, const RulesFile *file, const RulesFile *base,
+FamilyFiles *family_files(RulesLoader *loader, const RulesFile *file, const RulesFile *base,
                           const RulesFile *additions)
 {
     Arena *arena = loader->arena;

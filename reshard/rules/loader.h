@@ -13,11 +13,11 @@ typedef struct {
     Map defined;
     FactUses uses;
     pthread_mutex_t lock; /* over all of this, once the catalog is loaded */
-} Loader;
+} RulesLoader;
 
 /* What one family is read from. */
 typedef struct FamilyFiles {
-    Loader *loader;
+    RulesLoader *loader;
     const RulesFile *file;
     RulesFiles lineage, architecture;
     const Family *outline; /* its name, layout, shards, weights, parts and configs, and no more */
@@ -26,12 +26,12 @@ typedef struct FamilyFiles {
 } FamilyFiles;
 
 /* Parses the built-in files. */
-Loader *loader_new(Arena *arena);
-Parser loader_parser(Loader *loader, Family *family, const RulesFile *file);
+RulesLoader *loader_new(Arena *arena);
+Parser loader_parser(RulesLoader *loader, Family *family, const RulesFile *file);
 
 /* The family that `file` defines. It extends `base` after all that the file does, and `additions` come before
  * the file; either may be NULL. */
-FamilyFiles *family_files(Loader *loader, const RulesFile *file, const RulesFile *base,
+FamilyFiles *family_files(RulesLoader *loader, const RulesFile *file, const RulesFile *base,
                           const RulesFile *additions);
 
 /* Any thread may call it. */
