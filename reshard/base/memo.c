@@ -98,24 +98,24 @@ static bool has_expired(const Item *item)
     return item->memo->hold_files && now() - item->used >= IDLE_SECONDS;
 }
 
-/* Lets go of one hold. What that leaves useless joins `doomed`, children before their parents. */
+/* Lets go of one hold. An item that this leaves useless joins `doomed`. */
 static void let_go(Memo *memo, Item *item, struct Queue *doomed)
 {
-    for (; item && --item->holds == 0; item = item->parent) {
-        if (is_findable(item)) {
-            /* A parent that only an expired child was holding goes with it. */
-            if (has_expired(item))
-                TAILQ_INSERT_HEAD(&memo->idle, item, in_queue);
-            else
-                TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
-            memo->idle_count++;
-            memo->file_bytes += bytes_of_file(item);
-            return;
-        }
+    if (--item->holds)
+        return;
+    if (!is_findable(item)) {
         unlist(item);
         memo->unused_bytes -= item->bytes;
         TAILQ_INSERT_TAIL(doomed, item, in_queue);
+        return;
     }
+    /* A parent that only an expired child was holding goes with it. */
+    if (has_expired(item))
+        TAILQ_INSERT_HEAD(&memo->idle, item, in_queue);
+    else
+        TAILQ_INSERT_TAIL(&memo->idle, item, in_queue);
+    memo->idle_count++;
+    memo->file_bytes += bytes_of_file(item);
 }
 
 static void evict(Memo *memo, Item *item, struct Queue *doomed)
@@ -142,23 +142,40 @@ static Item *next_to_go(const Memo *memo)
     return item->bytes < memo->file_bytes ? item : NULL;
 }
 
-static void trim(Memo *memo, struct Queue *doomed)
+static Item *next_doomed(Memo *memo, struct Queue *doomed)
 {
-    for (Item *item; (item = next_to_go(memo));)
+    Item *item = TAILQ_EMPTY(doomed) ? next_to_go(memo) : NULL;
+    if (item)
         evict(memo, item, doomed);
+    item = TAILQ_FIRST(doomed);
+    if (item)
+        TAILQ_REMOVE(doomed, item, in_queue);
+    return item;
 }
 
 /* ---- Taking the lock ---- */
 
+/* Frees the doomed, and what the memo has no room for. An item holds its parent until its arena is gone. */
 static void unlock_and_free(Memo *memo, struct Queue *doomed)
 {
-    trim(memo, doomed);
-    pthread_mutex_unlock(&memo->lock);
-    for (Item *item = TAILQ_FIRST(doomed), *next; item; item = next) {
-        next = TAILQ_NEXT(item, in_queue);
+    for (Item *item; (item = next_doomed(memo, doomed));) {
+        Item *parent = item->parent;
+        pthread_mutex_unlock(&memo->lock);
         arena_free(item->arena);
         free(item);
+        pthread_mutex_lock(&memo->lock);
+        if (parent)
+            let_go(memo, parent, doomed);
     }
+    pthread_mutex_unlock(&memo->lock);
+}
+
+bool item_is_forgotten(const Item *item)
+{
+    pthread_mutex_lock(&item->memo->lock);
+    bool is_forgotten = !is_findable(item);
+    pthread_mutex_unlock(&item->memo->lock);
+    return is_forgotten;
 }
 
 void item_retain(Item *item)

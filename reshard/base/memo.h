@@ -13,8 +13,8 @@ typedef struct Item Item;
 Memo *memo_new(Arena *arena, bool hold_files);
 
 /* Finds the item, or makes its value in a new arena. A refusal is passed on and not remembered. The item is
- * held until `holder` is freed, and itself holds `parent`, which may be NULL and is part of its key. With a
- * NULL `key` the item is private. */
+ * held until `holder` is freed, and itself holds `parent` until its own arena is freed; that may be NULL and
+ * is part of its key. With a NULL `key` the item is private. */
 Item *memo_get(Memo *memo, Arena *holder, Item *parent, const char *key,
                void *(*make)(Arena *arena, void *context), void *context);
 
@@ -33,3 +33,4 @@ void item_release(Item *item);
 /* The item, which the caller holds, and all below it are not found again. They last as long as they are held.
  */
 void item_forget(Item *item);
+bool item_is_forgotten(const Item *item);

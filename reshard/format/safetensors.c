@@ -133,7 +133,7 @@ static Object *read_metadata(Arena *arena, const Object *notes)
     return metadata;
 }
 
-/* The last of duplicate names counts. */
+/* A later entry of the same name replaces the earlier. */
 static void add_entries(void *context, const Object *members)
 {
     Header *header = context;

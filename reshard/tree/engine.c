@@ -166,7 +166,8 @@ static void look_up(Request *request, void *context)
     if (lookup->origin)
         tree_origin(request, &target, lookup->origin);
     lookup->entry = lookup->get(request, &target);
-    entry_retain(lookup->entry);
+    if (lookup->entry)
+        entry_retain(lookup->entry);
 }
 
 Entry *engine_trace(Engine *engine, const View *view, const char *path, Origin *origin, Error *error)
@@ -181,28 +182,14 @@ Entry *engine_lookup(Engine *engine, const View *view, const char *path, Error *
     return engine_trace(engine, view, path, NULL, error);
 }
 
-typedef struct {
-    Request *request;
-    Lookup *lookup;
-} Trial;
-
-static void look_up_in_summaries(void *argument)
+static void look_up_briefly(Request *request, void *context)
 {
-    const Trial *trial = argument;
-    trial->request->takes_summaries = true;
-    look_up(trial->request, trial->lookup);
-}
-
-/* What a summary lacks, a plan may have. */
-static void look_up_briefly(Request *request, void *lookup)
-{
-    Error error;
-    if (attempt(look_up_in_summaries, &(Trial){request, lookup}, &error))
-        return;
-    if (!request->took_summary)
-        refuse_with(&error);
+    const Lookup *lookup = context;
+    request->takes_summaries = true;
+    look_up(request, context);
     request->takes_summaries = false;
-    look_up(request, lookup);
+    if (!lookup->entry)
+        look_up(request, context);
 }
 
 Entry *engine_stat(Engine *engine, const View *view, const char *path, Origin *origin, Error *error)

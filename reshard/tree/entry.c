@@ -235,7 +235,7 @@ Entry *tree_stat(Request *request, const Target *target)
 {
     const Virtual *virtual = target->virtual;
     if (virtual && !virtual->is_folder && !virtual->file && !virtual->is_measured)
-        refuse("%s has not been laid out", virtual->path);
+        return NULL;
     if (!virtual || !virtual->is_measured)
         return tree_entry(request, target);
     Entry *entry = get(request, target->presentation->item, NULL, make_measured, target);

@@ -19,8 +19,10 @@ typedef struct {
     const Folder *folder;
     const Presentation *summary; /* or NULL */
     const char *key;
+    uint64_t found;          /* see find_checkpoints() */
     struct timespec changed; /* the folder's own time, before it was listed */
     atomic_int_fast64_t checked;
+    atomic_int_fast64_t found_again; /* when, for a summary */
 } Scanned;
 
 typedef struct {
@@ -37,18 +39,30 @@ static int64_t milliseconds(void)
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-static void *make_scan(Arena *arena, void *context)
+/* Opens no shard. `found` gets a digest of the result, which also depends on other folders: on a descriptor
+ * above this one, and on whether the source has a model that some family knows. */
+static Folder *find_checkpoints(Arena *arena, const Order *order, uint64_t *found)
 {
-    const Order *order = context;
     Folder *folder =
         folder_list(arena, &order->request->engine->site, order->resolved->path, order->relative);
     folder->with_optimizer = !order->request->view->drop_optimizer;
     tree_set_needs(folder, order->request->view);
     layouts_find(folder);
-    layouts_read(folder);
+    uint64_t result[] = {folder->needs.any_model, folder->checkpoints.count, folder_generation(folder)};
+    *found = hash_bytes(result, sizeof result);
+    return folder;
+}
+
+static void *make_scan(Arena *arena, void *context)
+{
+    const Order *order = context;
     Scanned *scanned = NEW(arena, Scanned);
-    *scanned = (Scanned){folder, NULL, arena_strdup(arena, order->key), order->resolved->stat.st_ctim,
-                         milliseconds()};
+    Folder *folder = find_checkpoints(arena, order, &scanned->found);
+    layouts_read(folder);
+    scanned->folder = folder;
+    scanned->key = arena_strdup(arena, order->key);
+    scanned->changed = order->resolved->stat.st_ctim;
+    scanned->checked = milliseconds();
     return scanned;
 }
 
@@ -109,8 +123,8 @@ static void *make_summary(Arena *arena, void *context)
     const Dropped *dropped = context;
     const Presentation *summary = presentation_summary(arena, dropped->presentation);
     Scanned *scanned = NEW(arena, Scanned);
-    /* As never checked: its scan may have gone because a file changed. */
-    *scanned = (Scanned){summary->folder, summary, .changed = dropped->scanned->changed};
+    *scanned = (Scanned){summary->folder, summary, .found = dropped->scanned->found,
+                         .changed = dropped->scanned->changed};
     return scanned;
 }
 
@@ -126,22 +140,36 @@ static void store_summary(Request *request, void *context)
 
 void scan_leave_summary(Engine *engine, Item *scan, const char *view, const Presentation *presentation)
 {
-    request_run(engine, NULL, store_summary, &(Dropped){item_value(scan), view, presentation}, &(Error){0});
+    if (!item_is_forgotten(scan))
+        request_run(engine, NULL, store_summary, &(Dropped){item_value(scan), view, presentation},
+                    &(Error){0});
+}
+
+/* A scan sees changes in other folders once it has expired. A summary never expires, so it must look. */
+static bool is_found_again(Item *summary, const Order *order)
+{
+    Scanned *scanned = item_value(summary);
+    if (milliseconds() - scanned->found_again < TRUST_MILLISECONDS)
+        return true;
+    uint64_t found;
+    find_checkpoints(order->request->arena, order, &found);
+    if (found == scanned->found)
+        scanned->found_again = milliseconds();
+    return found == scanned->found;
 }
 
 /* A summary goes when its folder is scanned again, so `stat` never contradicts what an `open` has found. */
-static Item *find_summary(Request *request, const char *scan_key, const struct stat *now)
+static Item *find_summary(const Order *order)
 {
+    const Request *request = order->request;
     char view[VIEW_NAME_SIZE];
     view_name(request->view, view);
     Item *item =
-        memo_find(request->engine->summaries, request->arena, summary_key(request->arena, view, scan_key));
-    if (item && request->takes_summaries && may_use(item, now)) {
-        request->took_summary = true;
+        memo_find(request->engine->summaries, request->arena, summary_key(request->arena, view, order->key));
+    if (!item ||
+        (request->takes_summaries && may_use(item, &order->resolved->stat) && is_found_again(item, order)))
         return item;
-    }
-    if (item)
-        item_forget(item);
+    item_forget(item);
     return NULL;
 }
 
@@ -158,11 +186,11 @@ static Scan scan_folder(Request *request, const char *base, const char *name, co
                                    needs.description, needs.any_model, needs.tensors_only, needs.tokenizer,
                                    needs.floats, needs.float_type ? needs.float_type->name : "",
                                    strlen(relative), relative, resolved.path);
-    Item *item = find_summary(request, key, &resolved.stat);
+    Order order = {request, relative, &resolved, key};
+    Item *item = find_summary(&order);
     if (item)
         return scan_of(item);
     Memo *memo = request->engine->memo;
-    Order order = {request, relative, &resolved, key};
     item = memo_get(memo, request->arena, NULL, key, make_scan, &order);
     if (!may_use(item, &resolved.stat))
         item = memo_get(memo, request->arena, NULL, key, make_scan, &order);

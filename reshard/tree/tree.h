@@ -29,7 +29,6 @@ typedef struct {
     Arena *arena;
     const View *view;
     bool takes_summaries; /* in place of scans and presentations */
-    bool took_summary;
 } Request;
 
 /* Runs `work` with a new request. A NULL view is the source's own, without the optimizer. */
@@ -48,7 +47,8 @@ Scan tree_scan(Request *request, const char *relative);
 /* The scan of a name in a scanned folder. */
 Scan tree_descend(Request *request, Scan parent, const char *name);
 
-/* Makes the summary of a presentation of the scan, under the view of this name. */
+/* Makes the summary of a presentation of the scan, under the view of this name, unless the scan is out of
+ * date. */
 void scan_leave_summary(Engine *engine, Item *scan, const char *view,
                         const struct Presentation *presentation);
 
@@ -151,7 +151,7 @@ void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context);
 
 Entry *tree_entry(Request *request, const Target *target);
-/* The same, but perhaps without its content and sources. Refuses a summary's file that was never laid out. */
+/* The same, but perhaps without its content and sources. NULL if a summary has no size for the file. */
 Entry *tree_stat(Request *request, const Target *target);
 
 /* See engine_trace(), engine_fingerprint() and engine_check_saved(). */

@@ -22,7 +22,7 @@ HIDDEN = 8
 KERNEL_REMEMBERS = 2  # seconds, after which it asks the daemon again
 
 
-def save_experts(root: Path, layers: int = 60, experts: int = 400, ep: int = 8) -> None:
+def save_experts(root: Path, experts: int, layers: int = 60, ep: int = 8) -> None:
     """Megatron Core's files, with four tensors an expert."""
     common = {
         "input_layernorm.weight": [HIDDEN],
@@ -52,7 +52,7 @@ def save_experts(root: Path, layers: int = 60, experts: int = 400, ep: int = 8) 
         torch.save(shard, root / f"mp_rank_00_{rank:03d}" / "model_optim_rng.pt")
 
 
-def save_chunks(folder: Path, layers: int = 500, ranks: int = 400) -> None:
+def save_chunks(folder: Path, ranks: int, layers: int = 500) -> None:
     """A distributed checkpoint in which each rank holds one row of each matrix. A rank's chunks share their bytes."""
     archive = io.BytesIO()
     torch.save(torch.ones(1, HIDDEN), archive)
@@ -73,7 +73,7 @@ def save_chunks(folder: Path, layers: int = 500, ranks: int = 400) -> None:
     (folder / ".metadata").write_bytes(pickle.dumps(saved))
 
 
-def save_tags(root: Path, count: int = 5000) -> None:
+def save_tags(root: Path, count: int) -> None:
     first = root / "global_step0"
     first.mkdir()
     save(Gpt(layers=1, hidden=HIDDEN, heads=4, vocab=16), first, 2)
@@ -87,20 +87,27 @@ def save_tags(root: Path, count: int = 5000) -> None:
 @dataclass(frozen=True)
 class Case:
     name: str
-    save: Callable[[Path], None]
+    save: Callable[[Path, int], None]
+    size: int
     options: Mapping[str, object]
 
 
 CASES = [
-    Case("96,000 tensors, ep=8 to mp=4 ep=8", save_experts, {"mp": 4, "ep": 8}),
-    Case("96,000 tensors into one file", save_experts, {"mp": 1, "ep": 1}),
-    Case("200,000 chunks to mp=2", save_chunks, {"mp": 2, "family": "deepspeed"}),
-    Case("5,000 tags, mp=2 to 1", save_tags, {"mp": 1, "heads": 4}),
+    Case("96,000 tensors, ep=8 to mp=4 ep=8", save_experts, 400, {"mp": 4, "ep": 8}),
+    Case("96,000 tensors into one file", save_experts, 400, {"mp": 1, "ep": 1}),
+    Case("200,000 chunks to mp=2", save_chunks, 400, {"mp": 2, "family": "deepspeed"}),
+    Case("5,000 tags, mp=2 to 1", save_tags, 5000, {"mp": 1, "heads": 4}),
 ]
 
 
+def source_of(case: Case, workspace: Workspace, size: int) -> Path:
+    return workspace.saved(f"{case.save.__name__}-{size}", lambda folder: case.save(folder, size))
+
+
 def one_round(case: Case, workspace: Workspace) -> Iterator[tuple[str, float]]:
-    source = workspace.saved(case.save.__name__, case.save)
+    tenth, source = (source_of(case, workspace, size) for size in (case.size // 10, case.size))
+    with workspace.ckptfs() as ckptfs:
+        yield "tenth", timed(lambda: size_of(ckptfs.mount(tenth, **case.options).path))[0]
     with workspace.ckptfs() as ckptfs:
         mounting, mount = timed(lambda: ckptfs.mount(source, **case.options))
         yield "mount", mounting
@@ -116,6 +123,9 @@ def measure(case: Case, workspace: Workspace) -> Row:
         "Work": case.name,
         "Mount": Figure(median(samples["mount"]), " s"),
         "Then `ls -lR`": Figure(median(samples["listing"]), " s"),
+        "Both / both at a tenth of the size": Figure(
+            (median(samples["mount"]) + median(samples["listing"])) / median(samples["tenth"]), at_most=20
+        ),
         "Again": Figure(median(samples["again"]), " s"),
         "Peak memory": Figure(max(samples["memory"]) / MIB, " MiB", at_most=256),
     }

@@ -85,7 +85,17 @@ def test_no_tensors(rewrite):
     assert safetensors.torch.load_file(rewrite(by_hand({}, b""), suffix=SUFFIX)) == {}
 
 
+def test_a_long_header(rewrite):
+    tensors = {f'a "name", with {{{number}]': torch.tensor([number]) for number in range(5000)}
+    assert_same(
+        safetensors.torch.load_file(rewrite(safetensors.torch.save(tensors), suffix=SUFFIX)), tensors, ordered=False
+    )
+
+
+LONG_WITH_COMMA = json.dumps({"a" * 200_000: entry(0, 3)})[:-1].encode() + b", }"
+
 REFUSED = {
+    "a comma follows the last item": struct.pack("<Q", len(LONG_WITH_COMMA)) + LONG_WITH_COMMA + b"abc",
     "overlaps another": by_hand({"a": entry(0, 2), "b": entry(1, 3)}, b"abc"),
     "follows a gap": by_hand({"a": entry(1, 3)}, b"abc"),
     "1 bytes follow": by_hand({"a": entry(0, 2)}, b"abc"),

@@ -6,7 +6,7 @@
 #include <zlib.h>
 
 #include "reshard/recipe/audit.h"
-#include "reshard/recipe/sweep.h"
+#include "reshard/recipe/runtime.h"
 #include "tests/recipe/fixture.h"
 
 enum { ROW = 8 * KIB, ROWS = 512, SIZE = ROW * ROWS };
@@ -290,15 +290,15 @@ static void impossible_recipes_are_refused(void **state)
 static void a_sweep_is_not_taken_for_that_of_another_size(void **state)
 {
     (void)state;
-    const Recipe *large = recipe_zeros(arena, 64 * (uint64_t)MIB), *small = recipe_zeros(arena, MIB);
-    Sweeps sweeps = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    Reading reading = {.runtime = runtime, .error = &error};
-    for (uint64_t offset = 0; offset < large->size; offset += 4 * (uint64_t)MIB)
-        sweeps_notice(&sweeps, &reading, (Range){large, offset, MIB});
-    assert_int_equal(sweeps.of_files[0].glances, 15);
-    sweeps.of_files[0].recipe = small;
-    sweeps_notice(&sweeps, &reading, range_all(small));
-    assert_int_equal(sweeps.of_files[1].furthest, small->size);
+    Recipe *file = (Recipe *)recipe_zeros(arena, 64 * (uint64_t)MIB);
+    Reading reading = {.runtime = runtime, .what = &(Readable){.recipe = file}, .error = &error};
+    uint64_t gaps = 0;
+    for (uint64_t offset = 0; offset < file->size; offset += 4 * (uint64_t)MIB)
+        gaps += ahead_notice(runtime->ahead, &reading, (Range){file, offset, MIB}).gaps.size;
+    assert_true(gaps > 0);
+    file->size = 2 * (uint64_t)MIB;
+    for (int reads = 0; reads < 64; reads++)
+        assert_int_equal(ahead_notice(runtime->ahead, &reading, (Range){file, 0, MIB}).gaps.size, 0);
 }
 
 int main(void)

@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+import torch
 
 from support.models import Gpt, shard_name
 from support.mounts import contents
@@ -61,6 +62,7 @@ def test_a_second_listing_plans_nothing(ckptfs, tmp_path):
     time.sleep(KERNEL_REMEMBERS)
     for mount, (listed, done, folder) in firsts.items():
         await_release(mount.daemon, folder)
+        assert not (mount / "absent").exists()
         assert min(done) > 0 and (long_listing(mount), work_done(mount)) == (listed, done), folder
         assert all(len(data) == (mount / name).stat().st_size for name, data in contents(mount).items())
 
@@ -90,3 +92,23 @@ def test_a_tag_that_has_changed_is_not_shown_as_it_was(ckptfs, tmp_path, others)
     Gpt(layers=2).assert_shards(mount / "opened", 1)
     time.sleep(KERNEL_REMEMBERS)
     assert long_listing(mount) == long_listing(ckptfs.mount(tmp_path, mp=1))
+
+
+def test_a_change_in_another_folder_shows_too(ckptfs, tmp_path):
+    described, unknown = tmp_path / "described", tmp_path / "unknown"
+    descriptor = (save_described(described) / "ds.json").rename(tmp_path / "ds.json")
+    (unknown / "other").mkdir(parents=True)
+    (unknown / "other/config.json").write_text('{"model_type": "novel"}')
+    torch.save({"weight": torch.ones(4, 4)}, unknown / "other/pytorch_model.bin")
+    mounts = {source: ckptfs.mount(source, mp=1, env=HASTE) for source in (described, unknown)}
+    firsts = {source: long_listing(mount) for source, mount in mounts.items()}
+    for source, mount in mounts.items():
+        await_release(mount.daemon, source)
+
+    descriptor.rename(described / "ds.json")
+    Gpt(layers=1).save_tag(unknown, 2)
+    time.sleep(KERNEL_REMEMBERS)
+    for source, folder in (described, "shards"), (unknown, "other"):
+        listed = long_listing(mounts[source] / folder)
+        assert listed == long_listing(ckptfs.mount(source, mp=1) / folder)
+        assert listed.splitlines()[-1] not in firsts[source]

@@ -131,6 +131,47 @@ static void a_large_scan_buys_its_files_no_room_but_the_last_stays(void **state)
     assert_alive_after(bench, 0, 3, 1);
 }
 
+typedef struct {
+    Bench *bench;
+    Item *scan;
+    int scans_seen;
+} Witness;
+
+/* As another thread may, while a file is being freed. */
+static void release_scan(void *argument)
+{
+    Witness *witness = argument;
+    item_release(witness->scan);
+    witness->scans_seen = witness->bench->scans;
+}
+
+static void *make_witness(Arena *arena, void *witness)
+{
+    arena_defer(arena, release_scan, witness);
+    return witness;
+}
+
+static void a_scan_lasts_until_its_file_has_been_freed(void **state)
+{
+    Bench *bench = *state;
+    Arena *holder = arena_new();
+    Witness witness = {bench, memo_get(bench->memo, holder, NULL, "scan", make_counted, &bench->scans), 0};
+    memo_get(bench->memo, holder, witness.scan, "file", make_witness, &witness);
+    item_retain(witness.scan);
+    arena_free(holder);
+    item_forget(witness.scan);
+    assert_int_equal(witness.scans_seen, 1);
+    assert_int_equal(bench->scans, 0);
+}
+
+static void items_that_hold_no_file_never_expire(void **state)
+{
+    Bench *bench = *state;
+    bench->memo = memo_new(bench->arena, false);
+    item_release(request(bench, "a"));
+    assert_alive_after(bench, 3600, 1, 1);
+}
+
 static int set_up(void **state)
 {
     static Bench bench;
@@ -156,6 +197,8 @@ int main(void)
         cmocka_unit_test_setup_teardown(the_minute_of_an_open_file_starts_when_it_is_closed, set_up,
                                         tear_down),
         cmocka_unit_test_setup_teardown(the_budget_counts_scans_that_only_idle_files_hold, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_scan_lasts_until_its_file_has_been_freed, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(items_that_hold_no_file_never_expire, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -80,12 +80,16 @@ void json_read_slices(Arena *arena, JsonText container, const char *name,
         const char *at = container.text + start;
         do
             at = item_end(at + 1, last);
-        while (at < last && (*at != ',' || at - container.text < (ptrdiff_t)(start + SLICE_BYTES)));
+        while (at < last && (*at != ',' || at - container.text < (ptrdiff_t)(start + SLICE_BYTES) ||
+                             skip_blanks(at + 1, last) == last));
         stop = (size_t)(at - container.text);
         char *slice = arena_copy(scratch, container.text + start, stop - start + 1);
         slice[0] = *container.text;
         slice[stop - start] = *last;
-        take(context, json_read(scratch, slice, stop - start + 1, name));
+        take(context,
+             json_read(scratch, slice, stop - start + 1,
+                       start ? arena_printf(scratch, "%s (from byte %zu of a long list)", name, start)
+                             : name));
         arena_clear(scratch);
     }
 }
