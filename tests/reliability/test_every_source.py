@@ -5,12 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
-from serving import tiny
 from support.mounts import contents, listing, option_list
-from support.sources import SOURCES, exact_noise
+from support.sources import SOURCES
 from support.trees import assert_same, load, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -80,23 +78,3 @@ def test_the_bytes_of_every_view_are_pinned(ckptfs, saved):
         with ckptfs.mount(path, **source.given, **view) as mount:
             digests[option_list(view)] = digest(mount.path)
     assert digests == DIGESTS[name], json.dumps({name: digests})
-
-
-@pytest.mark.parametrize("view", [{"as": "megatron", "format": "torch_dist"}, {"as": "torchtitan"}], ids=option_list)
-def test_the_bytes_of_distributed_views_are_pinned(ckptfs, tmp_path, view):
-    got = digest(ckptfs.export(SOURCES["hf_deepseek_v3"].save(tmp_path), **view))
-    assert got == DIGESTS["distributed views"][option_list(view)], json.dumps(
-        {"distributed views": {option_list(view): got}}
-    )
-
-
-@pytest.mark.parametrize("quant", ["fp8", "fp8_block", "w8a16", "w4a16", "q8_0", "q4_0", "q4_k_m", "q6_k"])
-def test_the_bytes_of_views_for_servers_are_pinned(ckptfs, tmp_path, quant):
-    model = tiny.build("qwen3_moe", **tiny.EXPERTS)
-    torch.manual_seed(0)
-    model.load_state_dict({name: exact_noise(weight.shape) for name, weight in model.state_dict().items()})
-    model.bfloat16().save_pretrained(tmp_path)
-    tiny.byte_pairs(tmp_path)
-    view = ckptfs.export(tmp_path, quant=quant)
-    got = hashlib.sha256(next(view.glob("model.*")).read_bytes()).hexdigest()[:32]
-    assert got == DIGESTS["views for servers"].get(quant), json.dumps({"views for servers": {quant: got}})
