@@ -148,8 +148,7 @@ const Description *description_read(Folder *folder)
     if (!path)
         return NULL;
     Description *description = NEW(folder->arena, Description);
-    *description =
-        (Description){path, map_get(&folder->neighbours, path), .is_own = own && !folder->site->file};
+    *description = (Description){map_get(&folder->neighbours, path), .is_own = own && !folder->site->file};
     if (option && strcmp(path, option) != 0)
         open_companions(folder, path, description);
     if (own || !folder->site->file)
@@ -166,7 +165,7 @@ Description *description_read_adapted(Folder *folder, const char *adapter_config
     const char *option = folder->site->options->source.config;
     const char *path = option ? supplied_path(folder) : base_config;
     Description *description = NEW(folder->arena, Description);
-    *description = (Description){path, map_get(&folder->neighbours, path), .is_own = true};
+    *description = (Description){map_get(&folder->neighbours, path), .is_own = true};
     if (option && strcmp(path, option) != 0)
         open_companions(folder, path, description);
     add_missing_companions(folder, adapter_config, description);

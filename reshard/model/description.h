@@ -5,7 +5,6 @@
 #include "reshard/model/checkpoint.h"
 
 typedef struct Description {
-    const char *path; /* of config.json, among the folder's neighbours */
     const Neighbour *config;
     bool is_own; /* whether the checkpoint has a config.json, whatever config= says; a lone file has none */
     Strings companions; /* the paths of the other files, also among the neighbours */

@@ -1,5 +1,4 @@
 #include "reshard/model/join.h"
-#include "reshard/base/pattern.h"
 
 enum { NAMES_SHOWN = 5, ALIASES_TRIED = 8 };
 

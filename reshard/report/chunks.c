@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
+#include "reshard/base/path.h"
 #include "reshard/format/diagnose.h"
-#include "reshard/store/site.h"
 
 bool chunks_is_metadata(const char *name)
 {

@@ -181,12 +181,11 @@ static void measure_chunk(void *context, size_t index)
     pthread_mutex_unlock(&measurement->lock);
 }
 
-static bool report_failure(Verifier *verifier, const Error *error)
+static void report_failure(Verifier *verifier, const Error *error)
 {
     if (error->code == ENOMEM)
         refuse_with(error);
     verifier_report(verifier, "%s", error->message);
-    return false;
 }
 
 static void close_audit(void *audit)
@@ -210,10 +209,11 @@ static bool measure(Measurement *measurement, Arena *scratch)
     return !measurement->failed;
 }
 
-bool measure_records(Verifier *verifier, const Recipe *recipe)
+void measure_records(Verifier *verifier, const Recipe *recipe)
 {
     Error error;
-    return !recipe || audit_recipe(verifier->sums, recipe, &error) || report_failure(verifier, &error);
+    if (recipe && !audit_recipe(verifier->sums, recipe, &error))
+        report_failure(verifier, &error);
 }
 
 static void count_special(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
@@ -231,22 +231,21 @@ static void count_special(const Measurement *measurement, void *const data[2], s
     }
 }
 
-bool measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
+void measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
 {
     Measurement measurement = {verifier, count_special, .tensors = {tensor}};
     bool read = measure(&measurement, scratch);
     verifier->tensors++;
     /* Values are worth a word only if their bytes are the ones that were saved. */
     Error error;
-    if (!audit_finish(measurement.audits[0], &error))
-        return report_failure(verifier, &error);
-    if (!read)
-        return report_failure(verifier, &measurement.error);
     const Tally *tally = &measurement.tally;
-    if (tally->nans || tally->infinities)
+    if (!audit_finish(measurement.audits[0], &error))
+        report_failure(verifier, &error);
+    else if (!read)
+        report_failure(verifier, &measurement.error);
+    else if (tally->nans || tally->infinities)
         verifier_report(verifier, "%s has %" PRIu64 " NaN and %" PRIu64 " infinite values among %" PRIu64,
                         name, tally->nans, tally->infinities, measurement.elements);
-    return !tally->nans && !tally->infinities;
 }
 
 static void count_unequal(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
@@ -287,8 +286,10 @@ bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, co
         return false;
     }
     Measurement measurement = {verifier, count_unequal, .tensors = {a, b}};
-    if (!measure(&measurement, scratch))
-        return report_failure(verifier, &measurement.error);
+    if (!measure(&measurement, scratch)) {
+        report_failure(verifier, &measurement.error);
+        return false;
+    }
     const Tally *tally = &measurement.tally;
     if (tally->unequal)
         verifier_report(verifier, "%s differs in %" PRIu64 " of %" PRIu64 " values%s%s", name, tally->unequal,

@@ -1,5 +1,5 @@
 /* Going through the values of a tensor, or of two side by side. Each function reports what it finds, a failed
- * read included, under `name`, and returns whether all was well. */
+ * read included, under `name`. */
 #pragma once
 
 #include "reshard/report/verify.h"
@@ -7,12 +7,13 @@
 
 /* The CRCs of the source records behind a recipe, which may be NULL. Reads only what the other functions have
  * not yet read of them. */
-bool measure_records(Verifier *verifier, const Recipe *recipe);
+void measure_records(Verifier *verifier, const Recipe *recipe);
 
 /* Its records and, if they are sound, its NaNs and infinities. */
-bool measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor);
+void measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor);
 
-/* Two tensors of one shape, by value: a NaN equals a NaN, and the two zeros are one. */
+/* Two tensors of one shape, by value: a NaN equals a NaN, and the two zeros are one. Returns whether they
+ * are equal. */
 bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, const Logical *a,
                         const Logical *b);
 

@@ -4,7 +4,6 @@
 #include <sys/param.h>
 
 #include "reshard/base/pattern.h"
-#include "reshard/layout/layout.h"
 #include "reshard/layout/zero3/zero3.h"
 #include "reshard/optimizer/saved.h"
 #include "reshard/report/chunks.h"

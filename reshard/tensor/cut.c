@@ -130,7 +130,8 @@ const Logical *cut_join(Arena *arena, const Cut *cut, const Logical *const *piec
     return logical_join(arena, parts, (size_t)(cut->section_count * ranks), cut->axis);
 }
 
-Shape cut_resized(const Cut *cut, const Shape *whole)
+/* The shape that a whole tensor is given before it is cut. */
+static Shape cut_resized(const Cut *cut, const Shape *whole)
 {
     Shape shape = *whole;
     if (cut->resize)

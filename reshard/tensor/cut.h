@@ -65,9 +65,6 @@ const char *cut_unit_text(const Cut *cut);
 const Logical *cut_join(Arena *arena, const Cut *cut, const Logical *const *pieces, int ranks,
                         Replicas replicas, const char *label);
 
-/* The shape that a whole tensor is given before it is cut. */
-Shape cut_resized(const Cut *cut, const Shape *whole);
-
 /* Whether the whole tensor's axis can be divided so. Units are the caller's to check. */
 bool cut_divides(const Cut *cut, const Shape *whole, int ranks);
 

@@ -74,7 +74,7 @@ static const Recipe *select_scattered(Arena *arena, const Logical *self, const B
     const Recipe *bytes =
         scattered_bytes(arena, tensor, start, start + (uint64_t)shape_elements(&rows) * tensor->stored->size);
     bytes = logical_select(arena, logical_flat(arena, bytes, tensor->stored, &rows), &within);
-    return self->dtype == tensor->stored ? bytes : recipe_cast(arena, bytes, tensor->stored, self->dtype);
+    return recipe_cast(arena, bytes, tensor->stored, self->dtype);
 }
 
 const Logical *flat_take(Arena *arena, FlatReader *reader, const Shape *shape, const DType *dtype)

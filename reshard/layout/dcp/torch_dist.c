@@ -7,7 +7,6 @@
  * A name that already has its layer's or expert's number has no axis for it. The names of the model's
  * entries come from the "torch_dist" section of the rules.
  */
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "reshard/base/pattern.h"

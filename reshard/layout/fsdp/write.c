@@ -31,8 +31,7 @@ static Object *storage_of(Filler *filler, const Logical *whole, const Box *box)
     const Recipe *bytes = logical_select(arena, whole, box);
     const DType *dtype =
         filler->output->dtype && whole->dtype->floating ? filler->output->dtype : whole->dtype;
-    storage = object_storage(arena, dtype,
-                             dtype == whole->dtype ? bytes : recipe_cast(arena, bytes, whole->dtype, dtype));
+    storage = object_storage(arena, dtype, recipe_cast(arena, bytes, whole->dtype, dtype));
     map_set_at(arena, &filler->storages, whole, storage);
     return storage;
 }

@@ -1,7 +1,5 @@
 /* How Megatron-LM names folders and chunks. */
-#include <sys/param.h>
 
-#include "reshard/base/pattern.h"
 #include "reshard/layout/megatron/megatron.h"
 
 const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place)

@@ -1,7 +1,5 @@
 /* Writing Megatron-LM's files. */
-#include <sys/param.h>
 
-#include "reshard/base/pattern.h"
 #include "reshard/layout/megatron/optimizer.h"
 #include "reshard/plan/assign.h"
 

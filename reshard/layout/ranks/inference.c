@@ -6,16 +6,15 @@
 #include "reshard/plan/builder.h"
 #include "reshard/plan/rewrite.h"
 
-typedef struct {
-    Map scales; /* by the address of a param that was saved as [weight, scale]: each rank's scale */
-} Inference;
+/* By the address of a param that was saved as [weight, scale]: each rank's scale. */
+typedef Map Scales;
 
 static void find_inference(Folder *folder)
 {
     const Descriptor *descriptor = descriptor_find(folder);
     if (!descriptor || !descriptor->is_inference)
         return;
-    Checkpoint *checkpoint = checkpoint_add(folder, &inference_reader, NEW(folder->arena, Inference));
+    Checkpoint *checkpoint = checkpoint_add(folder, &inference_reader, NEW(folder->arena, Scales));
     checkpoint->model.templates.descriptor = descriptor;
     checkpoint->model.sizes.mp = descriptor->ranks;
     object_set(folder->arena, checkpoint->model.given, "descriptor_type",
@@ -35,7 +34,7 @@ static bool is_scaled(const Object *entry)
 }
 
 /* The engine pairs a weight with a scale even if it is not quantized; that one holds nothing. */
-static void unpair(Arena *arena, Inference *inference, Param *param)
+static void unpair(Arena *arena, Scales *by_param, Param *param)
 {
     for (int rank = 0; rank < param->ranks; rank++)
         if (!is_scaled(param->stored[rank]))
@@ -47,7 +46,7 @@ static void unpair(Arena *arena, Inference *inference, Param *param)
         param->stored[rank] = param->stored[rank]->items.items[0];
         param->value.pieces[rank] = logical_stored(arena, object_as_tensor(param->stored[rank]));
     }
-    map_set_at(arena, &inference->scales, param, (void *)scales);
+    map_set_at(arena, by_param, param, (void *)scales);
 }
 
 static void read_inference(Checkpoint *checkpoint)
@@ -71,13 +70,13 @@ static void read_inference(Checkpoint *checkpoint)
 static const Recipe *build_part(Arena *arena, const VirtualFile *file)
 {
     const ShardSet *set = file->subject;
-    const Inference *inference = file->plan->model->templates.own;
+    const Scales *by_param = file->plan->model->templates.own;
     Builder *builder = builder_begin(arena, file->plan, set, file->place.mp);
     Object *weights = builder_weights(builder, NULL);
     FOR_EACH(entry, set->params) {
         const Param *param = *entry;
         builder_put(builder, weights, param, NULL);
-        Object *const *scales = map_get_at(&inference->scales, param);
+        Object *const *scales = map_get_at(by_param, param);
         if (!scales || param->nest.count)
             continue;
         const Object *scale = scales[source_rank(builder->rank, file->plan->sizes.mp, param->ranks)];
