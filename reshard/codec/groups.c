@@ -52,12 +52,10 @@ static const Logical *decode(Arena *arena, const Codec *codec, Encoded encoded, 
     (void)codec;
     const Shape *shape = &encoded.values->shape;
     int64_t elements = shape_elements(shape);
-    const Logical *row =
-        logical_flat(arena, logical_bytes(arena, encoded.values), INT8, &(Shape){2, {1, elements}});
+    const Logical *row = logical_reshape(arena, encoded.values, &(Shape){2, {1, elements}});
     ScaledMatrix matrix = {
         row, encoded.scales, KERNEL_INT8, elements, {1, elements / group_count(shape, options)}};
-    return logical_flat(arena, logical_bytes(arena, logical_dequantize(arena, matrix, FLOAT32)), FLOAT32,
-                        shape);
+    return logical_reshape(arena, logical_dequantize(arena, matrix, FLOAT32), shape);
 }
 
 const Codec int8_codec = {.name = "int8",

@@ -3,8 +3,6 @@
 #include "reshard/codec/codec.h"
 #include "reshard/tensor/scaled.h"
 
-enum { ROWS, COLUMNS };
-
 static int bits_of(const Codec *codec)
 {
     return 8 / codec->values_per_byte;

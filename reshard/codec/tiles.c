@@ -4,8 +4,6 @@
 #include "reshard/codec/codec.h"
 #include "reshard/tensor/scaled.h"
 
-enum { ROWS, COLUMNS };
-
 static KernelQuant quant_of(const Codec *codec, const DType *dtype)
 {
     return (KernelQuant){codec->scheme, 8 / codec->values_per_byte, kernel_float(dtype)};

@@ -7,17 +7,12 @@ static Replicas replicas_of(const Checkpoint *checkpoint)
     return checkpoint->folder->site->options->source.replicas;
 }
 
-static bool is_alike(const Logical *one, const Logical *other)
-{
-    return one && other && one->dtype == other->dtype && shape_equal(&one->shape, &other->shape);
-}
-
 /* ---- In the model ---- */
 
 static const Logical *piece_like(Arena *arena, const Param *param, const Param *holder, int rank)
 {
     const Logical *first = param->value.pieces[rank];
-    if (!holder->value.pieces || !is_alike(first, holder->value.pieces[rank]))
+    if (!holder->value.pieces || !logical_alike(first, holder->value.pieces[rank]))
         refuse("%s is %s %s in %s, unlike its copy %s in %s; these shards do not belong together, so restore "
                "the right file",
                param->name, first->dtype->name, shape_text(arena, &first->shape), param->files[rank],
@@ -53,7 +48,7 @@ static bool has_like_extras(const ShardSet *first, const ShardSet *set)
     for (size_t i = 0; first->extras.count == set->extras.count && i < set->extras.count; i++) {
         const Extra *one = &first->extras.items[i];
         const Extra *other = &set->extras.items[i];
-        if (one->follows ? one->follows != other->follows : !is_alike(one->value, other->value))
+        if (one->follows ? one->follows != other->follows : !logical_alike(one->value, other->value))
             return false;
     }
     return first->extras.count == set->extras.count;

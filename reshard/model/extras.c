@@ -63,8 +63,7 @@ static const Logical *join_copies(Arena *arena, const ShardSet *set, Object *con
     copies[0] = value_of(arena, stored[0]);
     for (int rank = 1; rank < set->ranks && replicas != REPLICAS_FIRST; rank++) {
         copies[rank] = stored[rank] ? value_of(arena, stored[rank]) : NULL;
-        if (!copies[rank] || copies[rank]->dtype != copies[0]->dtype ||
-            !shape_equal(&copies[rank]->shape, &copies[0]->shape))
+        if (!logical_alike(copies[rank], copies[0]))
             refuse_unlike(set, path, rank);
     }
     return replicas_join(arena, copies, set->ranks, replicas,

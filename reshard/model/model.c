@@ -2,6 +2,11 @@
 
 enum { MAX_NAME = 1024 };
 
+Sharded on_one_rank(Arena *arena, const Logical *tensor)
+{
+    return (Sharded){tensor, arena_copy(arena, &tensor, sizeof(Logical *))};
+}
+
 Model model_new(Arena *arena, const char *label, const SourceOptions *options)
 {
     return (Model){.label = label,

@@ -22,6 +22,9 @@ typedef struct {
     const Logical **pieces; /* by source rank */
 } Sharded;
 
+/* A whole tensor that is its own only piece. */
+Sharded on_one_rank(Arena *arena, const Logical *tensor);
+
 /* A tensor that an optimizer keeps for a parameter, and that is shaped like it. */
 typedef struct {
     Object *key; /* "exp_avg" and the like; NULL for the master weights */

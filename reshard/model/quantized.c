@@ -2,8 +2,6 @@
 
 #include "reshard/base/pattern.h"
 
-enum { ROWS, COLUMNS };
-
 /* ---- Pairing ---- */
 
 static void check_pair(Arena *arena, const Param *weight, const Param *scale, int rank)

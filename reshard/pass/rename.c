@@ -47,11 +47,6 @@ static bool find_held(Arena *scratch, const Model *model, const NameRule *rule, 
     return true;
 }
 
-Sharded on_one_rank(Arena *arena, const Logical *tensor)
-{
-    return (Sharded){tensor, arena_copy(arena, &tensor, sizeof(Logical *))};
-}
-
 /* Between the two names of a tensor of multi-token prediction. Any other name stays. */
 static const char *rename_extra(Arena *arena, const NameMap *map, Facts *facts, const char *name,
                                 bool is_stored)

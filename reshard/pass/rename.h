@@ -3,8 +3,6 @@
 
 #include "reshard/model/model.h"
 
-Sharded on_one_rank(Arena *arena, const Logical *tensor);
-
 /* From each tensor of `from` to those that it holds. `to` has a param for each that is expected, with no
  * pieces yet and a `whole` of the right shape. Returns the first tensor that the map has no entry for, or
  * NULL. */

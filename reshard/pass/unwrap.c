@@ -77,7 +77,7 @@ static void add_params(Arena *arena, const Model *source, Model *model, Strings 
             continue;
         Param *param = model_add(arena, model, name, original->files, 1);
         if (original->value.whole)
-            param->value.pieces = arena_copy(arena, &original->value.whole, sizeof(Logical *));
+            param->value.pieces = on_one_rank(arena, original->value.whole).pieces;
         else
             param->stored = original->stored;
     }

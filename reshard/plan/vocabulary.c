@@ -1,13 +1,9 @@
 /* How many rows a view's vocabulary has. A job pads the true size to a multiple of vocab_multiple x mp, so
  * the whole tensor changes with mp. Stored padding rows are kept where they fit; new ones are zero. */
 #include <inttypes.h>
+#include <sys/param.h>
 
 #include "reshard/plan/taken.h"
-
-static int64_t round_up(int64_t value, int64_t multiple)
-{
-    return (value + multiple - 1) / multiple * multiple;
-}
 
 /* The job's size, or 0 if it cannot be determined. */
 static int64_t derive_rows(Plan *plan, int64_t stored)
@@ -24,12 +20,12 @@ static int64_t derive_rows(Plan *plan, int64_t stored)
     if (!user_knows && (plan->sizes.mp == source_mp || value_is_true(facts_get(facts, "vocab_fixed"))))
         return stored;
     if (!multiple || vocab)
-        return multiple ? round_up(vocab, multiple * plan->sizes.mp) : 0;
+        return multiple ? roundup(vocab, multiple * plan->sizes.mp) : 0;
 
     /* The stored size bounds the true one, and both bounds may lead to the same size. */
     int64_t step = multiple * source_mp;
-    int64_t rows = round_up(stored, multiple * plan->sizes.mp);
-    return stored % step == 0 && rows == round_up(stored - step + 1, multiple * plan->sizes.mp) ? rows : 0;
+    int64_t rows = roundup(stored, multiple * plan->sizes.mp);
+    return stored % step == 0 && rows == roundup(stored - step + 1, multiple * plan->sizes.mp) ? rows : 0;
 }
 
 static int64_t stored_rows(const Plan *plan, const Param *table)

@@ -271,8 +271,7 @@ static bool is_omitted_alias(const Comparison *comparison, const Weight *weight,
         bool may_be_tied = embeddings && (!ties || value_is_true(ties)) &&
                            (pattern_match(embeddings, (*entry)->name, NULL) ||
                             pattern_match(embeddings, weight->name, NULL));
-        if (may_be_tied && owner->dtype == tensor->dtype && shape_equal(&owner->shape, &tensor->shape) &&
-            map_get(&other->by_name, (*entry)->name) &&
+        if (may_be_tied && logical_alike(owner, tensor) && map_get(&other->by_name, (*entry)->name) &&
             measure_equal(comparison->verifier, comparison->scratch, tensor, owner))
             return true;
     }

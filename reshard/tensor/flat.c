@@ -157,8 +157,7 @@ typedef struct {
 
 static const Recipe *select_view(Arena *arena, const Logical *self, const Box *box)
 {
-    const Recipe *bytes = logical_bytes(arena, ((const FlatView *)self)->range);
-    return logical_select(arena, logical_flat(arena, bytes, self->dtype, &self->shape), box);
+    return logical_select(arena, logical_reshape(arena, ((const FlatView *)self)->range, &self->shape), box);
 }
 
 const Logical *flat_view(Arena *arena, const Logical *vector, int64_t start, const Shape *shape)

@@ -2,6 +2,11 @@
 
 #include <inttypes.h>
 
+bool logical_alike(const Logical *one, const Logical *other)
+{
+    return one && other && one->dtype == other->dtype && shape_equal(&one->shape, &other->shape);
+}
+
 const Recipe *logical_select(Arena *arena, const Logical *tensor, const Box *box)
 {
     bool inside = box->shape.axes == tensor->shape.axes;

@@ -20,6 +20,12 @@ struct Logical {
     Shape shape;
 };
 
+/* The axes of a matrix. */
+enum { ROWS, COLUMNS };
+
+/* Whether both are there, and have one type and shape. */
+bool logical_alike(const Logical *one, const Logical *other);
+
 /* The elements of the box, or of the whole tensor, in row-major order. */
 const Recipe *logical_select(Arena *arena, const Logical *tensor, const Box *box);
 const Recipe *logical_bytes(Arena *arena, const Logical *tensor);
@@ -30,6 +36,9 @@ const Logical *logical_stored(Arena *arena, const Tensor *tensor);
 /* Row-major `bytes`, which must be exactly as many as the shape needs. */
 const Logical *logical_flat(Arena *arena, const Recipe *bytes, const DType *dtype, const Shape *shape);
 const Logical *logical_zeros(Arena *arena, const DType *dtype, const Shape *shape);
+
+/* The same elements in another shape. Selects all of them at once. */
+const Logical *logical_reshape(Arena *arena, const Logical *tensor, const Shape *shape);
 
 /* As torch.cat and Tensor.narrow. The parts must agree in type and on every other axis. */
 const Logical *logical_join(Arena *arena, const Logical *const *parts, size_t count, int64_t axis);

@@ -2,8 +2,6 @@
 
 #include <sys/param.h>
 
-enum { ROWS, COLUMNS };
-
 typedef struct {
     Logical logical;
     ScaledMatrix matrix; /* with tiles of equal width, and scales of two axes */
@@ -78,8 +76,7 @@ const Logical *logical_dequantize(Arena *arena, ScaledMatrix matrix, const DType
     if (across > 1 && tile_side(&matrix, COLUMNS) % codes_per_element(&matrix))
         refuse("a quantized weight has groups that end within a word of its codes; give an unquantized copy");
     if (!shape_equal(&matrix.scales->shape, &tiles))
-        matrix.scales =
-            logical_flat(arena, logical_bytes(arena, matrix.scales), matrix.scales->dtype, &tiles);
+        matrix.scales = logical_reshape(arena, matrix.scales, &tiles);
     if (matrix.columns % tile_side(&matrix, COLUMNS) == 0)
         return dequantize_tiles(arena, matrix, 0, across, to);
     const Logical *parts[] = {dequantize_tiles(arena, matrix, 0, across - 1, to),

@@ -119,3 +119,8 @@ const Logical *logical_flat(Arena *arena, const Recipe *bytes, const DType *dtyp
         stored->stride[axis] = stride;
     return &stored->logical;
 }
+
+const Logical *logical_reshape(Arena *arena, const Logical *tensor, const Shape *shape)
+{
+    return logical_flat(arena, logical_bytes(arena, tensor), tensor->dtype, shape);
+}

@@ -135,8 +135,7 @@ static void mention(Archives *archives, const EntryName *name, const Logical *li
             (Listing){arena_strdup(arena, name->name), archives->listing_count++, name->axes, .like = like};
         map_set(arena, &archives->listings, listing->name, listing);
     } else if (listing->axes != name->axes || !like != !listing->like || (!name->axes && !entry.first_row) ||
-               (like &&
-                (like->dtype != listing->like->dtype || !shape_equal(&like->shape, &listing->like->shape)))) {
+               (like && !logical_alike(like, listing->like))) {
         refuse("%s: several tensors that are not alike would be %s in a distributed checkpoint; leave out "
                "format=",
                archives->plan->model->label, name->name);

@@ -164,9 +164,7 @@ static void take_state(const Unpacker *unpacker, const Param *param, BucketKey k
             pieces[rank] = flat_view(arena, bucket, slot.start, &shape);
         }
         const Logical *whole = cut_join(arena, param->cut, pieces, ranks, REPLICAS_FIRST, param->name);
-        param_add_state(arena, param,
-                        (State){.key = unpacker->keys.items[kind],
-                                {whole, arena_copy(arena, &whole, sizeof(Logical *))}});
+        param_add_state(arena, param, (State){.key = unpacker->keys.items[kind], on_one_rank(arena, whole)});
     }
 }
 

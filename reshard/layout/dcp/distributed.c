@@ -121,7 +121,7 @@ Param *distributed_add(Distributed *saved, Model *model, const char *name, const
     if (object_as_tensor(object))
         tensor = logical_stored(arena, object_as_tensor(object));
     if (tensor)
-        param->value.pieces = arena_copy(arena, &tensor, sizeof(Logical *));
+        param->value.pieces = on_one_rank(arena, tensor).pieces;
     return param;
 }
 

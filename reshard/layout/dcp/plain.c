@@ -218,9 +218,7 @@ static void read_other(Distributed *saved, Plain *plain, Object *root, const Dcp
         /* A second optimizer's state has the first's keys, so it goes by its whole path. */
         Object *key = object_string(arena, strrchr(name, '.') + 1);
         key = param_state(follows, key) ? object_string(arena, name) : key;
-        param_add_state(
-            arena, follows,
-            (State){.key = key, .value = {tensor, arena_copy(arena, &tensor, sizeof(Logical *))}});
+        param_add_state(arena, follows, (State){.key = key, .value = on_one_rank(arena, tensor)});
         loose = (Loose){holder, loose.key, NULL, follows, key};
     }
     PUSH(arena, templates->loose, loose);

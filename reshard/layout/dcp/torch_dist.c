@@ -180,8 +180,7 @@ static void add_state(Reading *reading, const Param *param, const Item *item)
     }
     Object *key =
         pattern_match("(param|fp32_param)", item->kind, NULL) ? NULL : object_string(arena, item->kind);
-    param_add_state(arena, param,
-                    (State){.key = key, {item->tensor, arena_copy(arena, &item->tensor, sizeof(Logical *))}});
+    param_add_state(arena, param, (State){.key = key, on_one_rank(arena, item->tensor)});
 }
 
 static void add_items(Reading *reading)

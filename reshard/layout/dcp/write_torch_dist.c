@@ -59,8 +59,7 @@ static bool layers_are_alike(Arena *arena, const Model *model, const char *const
                 map_set(arena, &first_layer, key, (void *)param->value.whole);
             const Logical *like =
                 pass ? map_get(&first_layer, match_renumber(arena, &match, "layer", 0)) : NULL;
-            if (pass && (!like || like->dtype != param->value.whole->dtype ||
-                         !shape_equal(&like->shape, &param->value.whole->shape)))
+            if (pass && !logical_alike(like, param->value.whole))
                 return false;
             count += (size_t)pass;
         }

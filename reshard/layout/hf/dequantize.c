@@ -225,8 +225,7 @@ static const Logical *dequantize_mxfp4(Dequantizer *self, const Logical *blocks,
         !shape_elements(&blocks->shape) ||
         !shape_equal(&scales->shape, &(Shape){3, {size[0], size[1], size[2]}}))
         return NULL;
-    const Logical *codes = logical_flat(arena, logical_bytes(arena, blocks), UINT8,
-                                        &(Shape){3, {size[0], size[1], size[2] * size[3]}});
+    const Logical *codes = logical_reshape(arena, blocks, &(Shape){3, {size[0], size[1], size[2] * size[3]}});
     const Logical **items = NEW_ARRAY(self->scratch, const Logical *, (size_t)size[0]);
     for (int64_t i = 0; i < size[0]; i++) {
         ScaledMatrix matrix = {logical_item(arena, codes, i),
@@ -247,7 +246,7 @@ static void replace(Dequantizer *self, Param *param, const char *name, const Log
                param->name);
     param->name = param->source_name = param->key =
         strcmp(name, param->name) ? arena_strdup(self->arena, name) : param->name;
-    param->value.pieces = arena_copy(self->arena, &floats, sizeof(Logical *));
+    param->value.pieces = on_one_rank(self->arena, floats).pieces;
     map_set(self->arena, &self->model->by_name, param->name, param);
     self->model->is_dequantized = true;
 }

@@ -6,7 +6,6 @@
 #include "reshard/plan/quantize.h"
 #include "reshard/plan/rewrite.h"
 
-enum { ROWS, COLUMNS };
 enum { LEAST_GROUP = 32 };
 
 /* ---- Choosing the weights ---- */

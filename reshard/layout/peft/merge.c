@@ -128,7 +128,7 @@ static Model merged_model(Folder *folder, const Merging *merging)
     FOR_EACH(tensor, merging->tensors) {
         const Logical *value = merged_value(merging, tensor, folder->needs.master_weights);
         model_add(arena, &model, tensor->name, tensor->source->files, 1)->value.pieces =
-            arena_copy(arena, &value, sizeof(Logical *));
+            on_one_rank(arena, value).pieces;
     }
     model_collect_evidence(arena, &model);
     Facts facts = model_facts(arena, &model);
