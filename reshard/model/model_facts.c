@@ -1,5 +1,6 @@
 /* Evaluating a family's facts over a model. */
 #include "reshard/model/model.h"
+#include "reshard/model/objects.h"
 
 static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evidence *evidence)
 {
@@ -15,9 +16,7 @@ static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evide
 
 static const Object *with_args(Arena *arena, const Object *saved, Object *args)
 {
-    Object *root = object_container(arena, OBJECT_DICT);
-    FOR_EACH(member, saved->members)
-        object_put(arena, root, member->key, member->value);
+    Object *root = object_update(arena, object_container(arena, OBJECT_DICT), saved);
     object_set(arena, root, "args", args);
     return root;
 }

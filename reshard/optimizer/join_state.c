@@ -1,4 +1,5 @@
 /* From one stage's pickled optimizers to whole tensors, parameter by parameter. */
+#include "reshard/model/objects.h"
 #include "reshard/optimizer/state.h"
 #include "reshard/tensor/flat.h"
 
@@ -126,11 +127,6 @@ static void check_copied_step(const Joiner *joiner)
                     stage->optimizer->first->saved->file, stage->saved->file);
 }
 
-static bool is_key(const Object *key, const char *text)
-{
-    return object_text(key) && !strcmp(object_text(key), text);
-}
-
 /* ---- One tensor of one index ---- */
 
 static void take_shaped(const Joiner *joiner, State *state, int rank)
@@ -199,7 +195,7 @@ static void take_unsplit(const Joiner *joiner, State *states, int rank)
 static bool is_unsplit(const Joiner *joiner, const Object *key)
 {
     const StageState *stage = joiner->stage;
-    if (packing_of(stage) != PACK_PARTITION || !is_key(key, "momentum_buffer"))
+    if (packing_of(stage) != PACK_PARTITION || !object_matches(key, "momentum_buffer"))
         return false;
     const Object *options = stage->saved->groups.items[index_at(joiner, 0, 0)->group];
     if (value_is_true(object_get(options, "use_muon")))
@@ -259,7 +255,7 @@ static bool is_scalar(const Joiner *joiner, const Member *member)
     const Tensor *tensor = object_as_tensor(member->value);
     if (!tensor)
         return !stray_tensor(joiner->arena, member->value, NULL);
-    if (is_key(member->key, "step"))
+    if (object_matches(member->key, "step"))
         return shape_elements(&tensor->shape) == 1;
     if (packing_of(joiner->stage) != PACK_NONE)
         return !tensor->shape.axes;
@@ -292,7 +288,7 @@ static void join_index(const Joiner *joiner)
     if (index->entry->members.count > MAX_ENTRY_SIZE)
         refuse("%s: the optimizer keeps too many values for one parameter", joiner->stage->saved->file);
     FOR_EACH(member, index->entry->members) {
-        if (is_key(member->key, "step"))
+        if (object_matches(member->key, "step"))
             check_step(joiner, member->key);
         join_value(joiner, member);
     }

@@ -2,6 +2,7 @@
 #include <sys/param.h>
 
 #include "reshard/model/join.h"
+#include "reshard/model/objects.h"
 #include "reshard/model/supplied.h"
 #include "reshard/pass/canonical.h"
 #include "reshard/pass/rename.h"
@@ -170,14 +171,6 @@ static void give_unrecorded(Arena *arena, const Model *canonical, Model *target)
             object_put(arena, target->given, setting->key, setting->value);
 }
 
-static Object *list_of(Arena *arena, const Strings *texts)
-{
-    Object *list = object_container(arena, OBJECT_LIST);
-    FOR_EACH(text, *texts)
-        object_append(arena, list, object_string(arena, *text));
-    return list;
-}
-
 const Model *pass_target(Arena *arena, const Model *canonical, const Catalog *catalog, const View *view)
 {
     const Family *family = choose_target(arena, catalog, canonical, view->as);
@@ -204,7 +197,7 @@ const Model *pass_target(Arena *arena, const Model *canonical, const Catalog *ca
         facts_give(&writing, "weights_dtype", object_string(arena, view->dtype->name));
     if (view->quant)
         facts_give(&writing, "$quant", object_string(arena, view->quant->name));
-    object_set(arena, target->given, "$ignored", list_of(arena, &canonical->options->ignored));
+    object_set(arena, target->given, "$ignored", object_strings(arena, &canonical->options->ignored));
     if (dialect) {
         facts_give(&writing, "dialect", object_string(arena, dialect));
         object_set(arena, target->given, "dialect", object_string(arena, dialect));

@@ -1,6 +1,7 @@
 #include "reshard/report/describe.h"
 
 #include "reshard/layout/peft/peft.h"
+#include "reshard/model/objects.h"
 #include "reshard/report/suggest.h"
 #include "reshard/report/survey.h"
 #include "reshard/tree/planning.h"
@@ -12,17 +13,10 @@ void describe_text(Arena *arena, Object *entry, const char *key, const char *tex
     object_set(arena, entry, key, text ? object_string(arena, text) : object_none(arena));
 }
 
-Object *describe_container(Arena *arena, Object *entry, const char *key, ObjectKind kind)
-{
-    Object *container = object_container(arena, kind);
-    object_set(arena, entry, key, container);
-    return container;
-}
-
 void describe_type(Arena *arena, Object *entry, const DType *dtype, const char *key, const Shape *shape)
 {
     describe_text(arena, entry, "dtype", dtype->name);
-    Object *sizes = describe_container(arena, entry, key, OBJECT_LIST);
+    Object *sizes = object_add(arena, entry, key, OBJECT_LIST);
     for (int64_t axis = 0; axis < shape->axes; axis++)
         object_append(arena, sizes, object_int(arena, shape->size[axis]));
 }
@@ -73,7 +67,7 @@ static void describe_model(Arena *arena, Object *entry, const Model *model)
 static void describe_facts(Arena *arena, Object *entry, Checkpoint *checkpoint)
 {
     static const char *const shown[] = {"qkv", "heads", "kv_heads", "vocab", "vocab_multiple"};
-    Object *facts = describe_container(arena, entry, "facts", OBJECT_DICT);
+    Object *facts = object_add(arena, entry, "facts", OBJECT_DICT);
     for (size_t i = 0; i < COUNT_OF(shown); i++) {
         Object *value = facts_get(&checkpoint->facts, shown[i]);
         int64_t count;
@@ -88,7 +82,7 @@ static void describe_sizes(Arena *arena, Object *entry, const Grid *grid)
 {
     const char *names[] = {"mp", "pp", "vpp", "ep", "dp"};
     const int values[] = {grid->mp, grid->pp, grid->vpp, grid->ep, grid->dp};
-    Object *sizes = describe_container(arena, entry, "sizes", OBJECT_DICT);
+    Object *sizes = object_add(arena, entry, "sizes", OBJECT_DICT);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         object_set(arena, sizes, names[i], object_int(arena, values[i]));
 }
@@ -102,7 +96,7 @@ static Object *describe_checkpoint(Arena *arena, Checkpoint *checkpoint, const V
     describe_text(arena, entry, "optimizer", checkpoint->optimizer);
     if (understood) {
         describe_facts(arena, entry, checkpoint);
-        Object *valid = describe_container(arena, entry, "valid_mp", OBJECT_LIST);
+        Object *valid = object_add(arena, entry, "valid_mp", OBJECT_LIST);
         int *sizes = NEW_ARRAY(arena, int, MAX_RANKS);
         for (size_t i = 0, count = plan_valid_sizes(arena, checkpoint, view, sizes); i < count; i++)
             object_append(arena, valid, object_int(arena, sizes[i]));
@@ -119,7 +113,7 @@ typedef struct {
     const View *view;
     const char *tag;
     const Folder *folder;
-    Object *notices;
+    Strings notices;
     Doubts doubts;
 } Inspection;
 
@@ -130,12 +124,9 @@ static void find_newest(void *argument)
     const char *newest = survey_newest(arena, inspection->site);
     inspection->tag = newest ? newest : inspection->tag;
     if (survey_is_inner_model(arena, inspection->site, newest))
-        object_append(
-            arena, inspection->notices,
-            object_string(
-                arena,
-                arena_printf(arena, "this describes %s/, which lies inside a model that ckptfs does not know",
-                             newest)));
+        PUSH(arena, inspection->notices,
+             arena_printf(arena, "this describes %s/, which lies inside a model that ckptfs does not know",
+                          newest));
 }
 
 static void require_one_model(void *argument)
@@ -161,7 +152,7 @@ static void try_view(void *argument)
     FOR_EACH(checkpoint, inspection->folder->checkpoints) {
         const Plan *plan = plan_make(arena, *checkpoint, inspection->view, inspection->folder->path);
         FOR_EACH(notice, plan->notices)
-            object_append(arena, inspection->notices, object_string(arena, *notice));
+            PUSH(arena, inspection->notices, *notice);
         FOR_EACH(doubt, plan->doubts)
             doubts_add(arena, doubts, "%s", *doubt);
         unread_doubt(arena, inspection->folder, inspection->view, plan, doubts);
@@ -187,8 +178,7 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
 {
     const Site *site = survey_site(engine);
     Strings tags = survey_tags(arena, site);
-    Inspection inspection = {
-        arena, site, view, tags.items[tags.count - 1], NULL, object_container(arena, OBJECT_LIST), {0}};
+    Inspection inspection = {arena, site, view, .tag = tags.items[tags.count - 1]};
     const char *refusal = survey_attempt(arena, find_newest, &inspection);
 
     Survey survey = survey_tag(arena, site, inspection.tag, !view->drop_optimizer);
@@ -201,14 +191,12 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     inspection.doubts = survey.folder->doubts;
     const char *several = survey_attempt(arena, require_one_model, &inspection);
     if (several && !*view->as)
-        object_append(arena, inspection.notices,
-                      object_string(arena, arena_printf(arena, "as= needs one model: %s", several)));
+        PUSH(arena, inspection.notices, arena_printf(arena, "as= needs one model: %s", several));
     refusal = refusal || !*view->as ? refusal : several;
     refusal = refusal ? refusal : survey_attempt(arena, try_view, &inspection);
     const char *uncovered = refusal ? NULL : survey_attempt(arena, require_cuts, &inspection);
     if (uncovered)
-        object_append(arena, inspection.notices,
-                      object_string(arena, arena_printf(arena, "mp= cannot change: %s", uncovered)));
+        PUSH(arena, inspection.notices, arena_printf(arena, "mp= cannot change: %s", uncovered));
     Error error;
     if (!refusal && site->options->source.strict && inspection.doubts.count &&
         !doubt_raise(true, &error, "%s", inspection.doubts.items[0]))
@@ -216,17 +204,15 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
 
     Object *report = object_container(arena, OBJECT_DICT);
     describe_text(arena, report, "source", site->root);
-    Object *listed = describe_container(arena, report, "tags", OBJECT_LIST);
+    Object *listed = object_add(arena, report, "tags", OBJECT_LIST);
     FOR_EACH(tag, tags)
         object_append(arena, listed, object_string(arena, **tag ? *tag : "."));
     describe_text(arena, report, "newest", *inspection.tag ? inspection.tag : ".");
     object_set(arena, report, "bytes", object_int(arena, stored_bytes(survey.folder)));
     describe_text(arena, report, "refusal", refusal);
-    object_set(arena, report, "notices", inspection.notices);
-    Object *doubts = describe_container(arena, report, "doubts", OBJECT_LIST);
-    FOR_EACH(doubt, inspection.doubts)
-        object_append(arena, doubts, object_string(arena, *doubt));
-    Object *checkpoints = describe_container(arena, report, "checkpoints", OBJECT_LIST);
+    object_set(arena, report, "notices", object_strings(arena, &inspection.notices));
+    object_set(arena, report, "doubts", object_strings(arena, &inspection.doubts));
+    Object *checkpoints = object_add(arena, report, "checkpoints", OBJECT_LIST);
     FOR_EACH(checkpoint, survey.folder->checkpoints)
         object_append(arena, checkpoints, describe_checkpoint(arena, *checkpoint, view, !survey.problem));
     const Folder *folder = survey.folder;

@@ -22,6 +22,3 @@ void describe_type(Arena *arena, Object *entry, const DType *dtype, const char *
 
 /* NULL becomes null. */
 void describe_text(Arena *arena, Object *entry, const char *key, const char *text);
-
-/* Puts a new, empty container under `key`, and returns it. */
-Object *describe_container(Arena *arena, Object *entry, const char *key, ObjectKind kind);

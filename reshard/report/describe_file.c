@@ -2,6 +2,7 @@
  */
 #include <math.h>
 
+#include "reshard/model/objects.h"
 #include "reshard/report/describe.h"
 #include "reshard/report/survey.h"
 #include "reshard/rules/expr.h"
@@ -116,8 +117,7 @@ static Object *describe_object(Outline *outline, Object *object, const char *key
     } else if (depth < DEEPEST && !is_run_of_scalars(object)) {
         const char *path = short_text(arena, *above ? arena_printf(arena, "%s.%s", above, key) : key);
         map_set_at(arena, &outline->paths, object, (void *)path);
-        add_children(outline, describe_container(arena, entry, "children", OBJECT_LIST), object, path,
-                     depth + 1);
+        add_children(outline, object_add(arena, entry, "children", OBJECT_LIST), object, path, depth + 1);
     }
     return entry;
 }

@@ -5,6 +5,7 @@
 #include "reshard/layout/dcp/common.h"
 
 #include "reshard/layout/megatron/optimizer.h"
+#include "reshard/model/objects.h"
 #include "reshard/optimizer/verdict.h"
 #include "reshard/plan/rewrite.h"
 
@@ -28,7 +29,7 @@ static Object *shallow_copy(Arena *arena, const Object *mapping, const char *lef
 {
     Object *copy = object_container(arena, OBJECT_DICT);
     FOR_EACH(member, mapping->members)
-        if (!object_text(member->key) || !pattern_match(left_out, object_text(member->key), NULL))
+        if (!object_matches(member->key, left_out))
             object_put(arena, copy, member->key, member->value);
     return copy;
 }

@@ -3,6 +3,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/ranks/ranks.h"
+#include "reshard/model/objects.h"
 
 /* As in {"app": {"model": ...}}. */
 enum { DEEPEST_WEIGHTS = 3 };
@@ -17,11 +18,6 @@ typedef struct {
 } Plain;
 
 /* ---- Paths ---- */
-
-static bool step_is(const Object *step, const char *pattern)
-{
-    return object_text(step) && pattern_match(pattern, object_text(step), NULL);
-}
 
 static Objects copy_path(Arena *arena, const Objects *path, size_t steps)
 {
@@ -99,7 +95,7 @@ static Object *put_at(Arena *arena, Object *root, const Objects *path, Object *v
 /* Whether the steps from `at` on are "state", a parameter, and one of its values. */
 static bool is_state_at(const Model *model, const Objects *path, size_t at)
 {
-    if (at + 3 != path->count || !step_is(path->items[at], "state"))
+    if (at + 3 != path->count || !object_matches(path->items[at], "state"))
         return false;
     const char *param = object_text(path->items[at + 1]);
     const char *key = object_text(path->items[at + 2]);
@@ -110,9 +106,9 @@ static bool is_state_at(const Model *model, const Objects *path, size_t at)
 static size_t optimizer_depth(const Distributed *saved, const DcpEntry *entry)
 {
     for (size_t i = 0; i + 1 < entry->path.count; i++) {
-        if (step_is(entry->path.items[i], "(optim|optimizer|optimizers|optimizer_state_dict)"))
+        if (object_matches(entry->path.items[i], "(optim|optimizer|optimizers|optimizer_state_dict)"))
             return i + 1;
-        if (i && (step_is(entry->path.items[i], "param_groups") ||
+        if (i && (object_matches(entry->path.items[i], "param_groups") ||
                   is_state_at(&saved->checkpoint->model, &entry->path, i)))
             return i;
     }
@@ -122,7 +118,7 @@ static size_t optimizer_depth(const Distributed *saved, const DcpEntry *entry)
 static size_t weights_depth(const DcpEntry *entry)
 {
     for (size_t i = 0; i + 1 < entry->path.count && i < DEEPEST_WEIGHTS; i++)
-        if (step_is(entry->path.items[i], WEIGHTS_KEYS))
+        if (object_matches(entry->path.items[i], WEIGHTS_KEYS))
             return i + 1;
     return 0;
 }

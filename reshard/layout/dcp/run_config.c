@@ -4,6 +4,7 @@
  */
 #include "reshard/format/text/yaml.h"
 #include "reshard/layout/dcp/distributed.h"
+#include "reshard/model/objects.h"
 #include "reshard/store/neighbour.h"
 
 /* Not the spelling under which rules ask whether it is there. */
@@ -69,7 +70,7 @@ void run_config_add(Plan *plan, bool has_optimizer)
     rewrite_settings(plan, object_get(config, "model"));
     rewrite_settings(plan, object_path(config, "model.transformer"));
     if (!object_is_mapping(object_get(config, "checkpoint")))
-        object_set(arena, config, "checkpoint", object_container(arena, OBJECT_DICT));
+        object_add(arena, config, "checkpoint", OBJECT_DICT);
     object_set(arena, object_get(config, "checkpoint"), "save_optim", object_bool(arena, has_optimizer));
     object_set(arena, object_get(config, "checkpoint"), "save_rng", object_bool(arena, false));
     plan_add(plan, (VirtualFile){.path = path_base(PATH),

@@ -11,6 +11,7 @@
 
 #include "reshard/base/pattern.h"
 #include "reshard/layout/dcp/distributed.h"
+#include "reshard/model/objects.h"
 #include "reshard/optimizer/verdict.h"
 #include "reshard/pass/rename.h"
 #include "reshard/tensor/tiles.h"
@@ -201,12 +202,6 @@ static void add_items(Reading *reading)
 
 /* ---- The templates ---- */
 
-static void replace_arg(Arena *arena, Object *root, const char *key, Object *value)
-{
-    if (object_get(object_get(root, "args"), key))
-        object_set(arena, object_get(root, "args"), key, value);
-}
-
 static Object *make_root(Reading *reading)
 {
     Arena *arena = reading->saved->arena;
@@ -216,14 +211,13 @@ static Object *make_root(Reading *reading)
         root = folder_open_shards(folder, (const char *[]){"common.pt"}, 1)->shards[0].graph.root;
     if (!object_is_mapping(root))
         refuse("%scommon.pt holds no dict; restore that file", folder->label);
-    FOR_EACH(member, reading->other_states->members)
-        object_put(arena, root, member->key, member->value);
+    object_update(arena, root, reading->other_states);
     /* The first describes the distributed files. The second is incomplete without each rank's part. */
     object_remove(arena, root, "content_metadata");
     object_remove(arena, root, "rerun_state_machine");
     object_set(arena, root, "model", object_ordered_dict(arena));
-    replace_arg(arena, root, "ckpt_format", object_string(arena, "torch"));
-    replace_arg(arena, root, "use_dist_ckpt", object_bool(arena, false));
+    object_replace(arena, object_get(root, "args"), "ckpt_format", object_string(arena, "torch"));
+    object_replace(arena, object_get(root, "args"), "use_dist_ckpt", object_bool(arena, false));
     return root;
 }
 
@@ -233,9 +227,7 @@ static Objects make_roots(Reading *reading, Object *shared)
     Arena *arena = reading->saved->arena;
     Objects roots = {0};
     for (int rank = 0; rank < MAX_RANKS && object_at(reading->rng_states, rank); rank++) {
-        Object *own = object_container(arena, OBJECT_DICT);
-        FOR_EACH(member, shared->members)
-            object_put(arena, own, member->key, member->value);
+        Object *own = object_update(arena, object_container(arena, OBJECT_DICT), shared);
         object_set(arena, own, "rng_state", object_at(reading->rng_states, rank));
         PUSH(arena, roots, own);
     }

@@ -1,6 +1,7 @@
 /* A view's descriptors, which lead to its own files. */
 #include "reshard/plan/rewrite.h"
 #include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/model/objects.h"
 
 static Object *list_paths(Arena *arena, const Strings *paths, bool bare)
 {
@@ -30,8 +31,7 @@ Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Str
 
     const char *sizes[] = {"mp_size", "tp_size"};
     for (size_t i = 0; shards->count && i < COUNT_OF(sizes); i++)
-        if (object_get(json, sizes[i]))
-            object_set(arena, json, sizes[i], object_int(arena, mp));
+        object_replace(arena, json, sizes[i], object_int(arena, mp));
     return json;
 }
 

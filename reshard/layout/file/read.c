@@ -3,6 +3,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/hf/hf.h"
 #include "reshard/layout/ranks/ranks.h"
+#include "reshard/model/objects.h"
 #include "reshard/store/names.h"
 
 static const char *name_in(const Folder *folder)
@@ -47,8 +48,7 @@ static const char *weights_key(const ShardSet *set)
         found = key;
     }
     FOR_EACH(member, root->members)
-        if (!found && !object_as_tensor(member->value) &&
-            !(object_text(member->key) && pattern_match("*_extra_state", object_text(member->key), NULL)))
+        if (!found && !object_as_tensor(member->value) && !object_matches(member->key, "*_extra_state"))
             refuse("%s is no state dict, and has none under `state_dict`, `model` or `module`; save the "
                    "model's state_dict() alone",
                    set->names[0]);

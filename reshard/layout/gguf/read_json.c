@@ -4,13 +4,13 @@
  * So the file's steps must equal those of one of the target's `$tokenizers`. */
 #include "reshard/format/text/json.h"
 #include "reshard/layout/gguf/tokenizer.h"
+#include "reshard/model/objects.h"
 
 /* ---- Its steps ---- */
 
 static bool has_type(const Object *step, const char *type)
 {
-    const char *own = object_text(object_get(step, "type"));
-    return own && !strcmp(own, type);
+    return object_matches(object_get(step, "type"), type);
 }
 
 /* Appends a step, or those of a Sequence, which has them under `key`. */
@@ -36,8 +36,7 @@ static Object *essentials(Vocabulary *vocabulary, const Object *step)
     if (object_get(step, "merges"))
         object_set(arena, whole, "type", object_string(arena, "BPE"));
     if (object_is_mapping(step))
-        FOR_EACH(member, step->members)
-            object_put(arena, whole, member->key, member->value);
+        object_update(arena, whole, step);
     Object *kept = object_container(arena, OBJECT_DICT);
     FOR_EACH(member, whole->members) {
         const char *text = object_text(member->value);

@@ -3,6 +3,7 @@
 
 #include "reshard/format/bytes.h"
 #include "reshard/layout/hf/hf.h"
+#include "reshard/model/objects.h"
 #include "reshard/model/supplied.h"
 #include "reshard/store/neighbour.h"
 #include "reshard/tensor/reorder.h"
@@ -35,8 +36,7 @@ static _Noreturn void refuse_variant(const Dequantizer *self, const char *what)
 
 static bool has_text(const Object *holder, const char *key, const char *pattern)
 {
-    const char *text = object_text(object_get(holder, key));
-    return text && pattern_match(pattern, text, NULL);
+    return object_matches(object_get(holder, key), pattern);
 }
 
 static bool is_filled(const Object *value)

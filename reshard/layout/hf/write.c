@@ -1,5 +1,6 @@
 #include "reshard/format/safetensors.h"
 #include "reshard/layout/hf/hf.h"
+#include "reshard/model/objects.h"
 #include "reshard/plan/quantize.h"
 #include "reshard/plan/rewrite.h"
 
@@ -84,10 +85,11 @@ static void add_safetensors(Plan *plan)
     if (plan->view.quant)
         hf_plan_quantization(plan);
     Batches batches = {0};
-    Object *metadata = object_container(arena, OBJECT_DICT);
+    Object *index = object_container(arena, OBJECT_DICT);
+    Object *metadata = object_add(arena, index, "metadata", OBJECT_DICT);
     object_set(arena, metadata, "total_size", object_int(arena, (int64_t)fill_batches(plan, &batches)));
 
-    Object *weight_map = object_container(arena, OBJECT_DICT);
+    Object *weight_map = object_add(arena, index, "weight_map", OBJECT_DICT);
     for (size_t i = 0; i < batches.count; i++) {
         const char *name = batches.count == 1 ? "model.safetensors"
                                               : arena_printf(arena, "model-%05zu-of-%05zu.safetensors", i + 1,
@@ -97,12 +99,8 @@ static void add_safetensors(Plan *plan)
         FOR_EACH(tensor, batches.items[i].names)
             object_set(arena, weight_map, *tensor, file);
     }
-    if (batches.count > 1) {
-        Object *index = object_container(arena, OBJECT_DICT);
-        object_set(arena, index, "metadata", metadata);
-        object_set(arena, index, "weight_map", weight_map);
+    if (batches.count > 1)
         plan_add_json(plan, "model.safetensors.index.json", index, NULL);
-    }
 }
 
 const Writer hf_writer = {"hf", add_safetensors, CODEC_FOR_HF};

@@ -1,6 +1,7 @@
 /* The parameter groups of Megatron-LM's optimizers. Its loader takes them by position, so a view must list
  * them as the job would. */
 #include "reshard/layout/megatron/optimizer.h"
+#include "reshard/model/objects.h"
 
 static const char *const master_keys[] = {"fp32_from_fp16_params", "fp32_from_fp16"};
 
@@ -81,8 +82,7 @@ void megatron_groups_arrange(Arena *arena, Object *optimizer, Arrangement arrang
     if (!groups)
         return;
     FOR_EACH(group, groups->items)
-        if (object_get(*group, "is_expert_parallel"))
-            object_set(arena, *group, "is_expert_parallel", object_bool(arena, arrangement.is_for_experts));
+        object_replace(arena, *group, "is_expert_parallel", object_bool(arena, arrangement.is_for_experts));
     Object **pair = groups->items.items;
     if (groups->items.count != 2)
         return;

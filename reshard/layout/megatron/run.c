@@ -6,6 +6,7 @@
 
 #include "reshard/format/words.h"
 #include "reshard/layout/megatron/optimizer.h"
+#include "reshard/model/objects.h"
 #include "reshard/optimizer/state.h"
 #include "reshard/store/neighbour.h"
 
@@ -244,7 +245,9 @@ static void check_state(const Run *run, const Model *model)
 static Object *make_part(const Run *run, OptimizerPart part, const Object *scaler)
 {
     Arena *arena = run->arena;
-    Object *groups = object_container(arena, OBJECT_LIST);
+    Object *wrapper = object_container(arena, OBJECT_DICT);
+    Object *inner = object_add(arena, wrapper, "optimizer", OBJECT_DICT);
+    Object *groups = object_add(arena, inner, "param_groups", OBJECT_LIST);
     for (int decays = 1; decays >= 0; decays--) {
         Object *group = object_clone(arena, run->options, NULL);
         object_set(arena, group, "wd_mult", object_float(arena, decays));
@@ -257,10 +260,6 @@ static Object *make_part(const Run *run, OptimizerPart part, const Object *scale
         object_set(arena, group, "weight_decay", object_float(arena, 0));
         object_append(arena, groups, group);
     }
-    Object *inner = object_container(arena, OBJECT_DICT);
-    object_set(arena, inner, "param_groups", groups);
-    Object *wrapper = object_container(arena, OBJECT_DICT);
-    object_set(arena, wrapper, "optimizer", inner);
     if (scaler)
         object_set(arena, wrapper, "grad_scaler", object_clone(arena, scaler, NULL));
     return wrapper;

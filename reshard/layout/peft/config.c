@@ -6,6 +6,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/peft/module_values.h"
 #include "reshard/layout/peft/peft.h"
+#include "reshard/model/objects.h"
 
 /* Any other setting must be off. */
 static const char *const allowed[] = {
@@ -32,7 +33,7 @@ bool adapter_config_has(const AdapterConfig *config, const char *key)
 static void check_method(Arena *arena, const AdapterConfig *config)
 {
     const Object *type = object_get(config->content, "peft_type");
-    if (!object_text(type) || strcmp(object_text(type), "LORA") != 0)
+    if (!object_matches(type, "LORA"))
         refuse("%s has the peft_type %s, but lora=merge adds only LORA; merge it with PEFT", config->label,
                value_text(arena, type));
 

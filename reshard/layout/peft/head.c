@@ -6,6 +6,7 @@
  */
 #include "reshard/base/pattern.h"
 #include "reshard/layout/peft/merging.h"
+#include "reshard/model/objects.h"
 
 static const char TIES[] = "tie_word_embeddings";
 static const char VOCABULARY[] = "vocab_size";
@@ -112,11 +113,6 @@ static void share_start(const Merged *from, Merged *to)
         to->start = from->start;
 }
 
-static bool class_matches(const Object *name, const char *pattern)
-{
-    return object_text(name) && pattern_match(pattern, object_text(name), NULL);
-}
-
 /* PEFT records the task or else the class, which need not be the one that saved the base. */
 static const Object *trained_class(const Merging *merging)
 {
@@ -131,14 +127,14 @@ static const Object *saved_class(const Merging *merging)
 static bool is_causal(const Merging *merging)
 {
     static const char classes[] = "*(ForCausalLM|LMHeadModel)";
-    return class_matches(saved_class(merging), classes) || class_matches(trained_class(merging), classes) ||
-           class_matches(object_get(merging->config.content, "task_type"), "CAUSAL_LM");
+    return object_matches(saved_class(merging), classes) || object_matches(trained_class(merging), classes) ||
+           object_matches(object_get(merging->config.content, "task_type"), "CAUSAL_LM");
 }
 
 static bool class_is_headless(const Object *name)
 {
-    return class_matches(name, "*For(SequenceClassification|TokenClassification|QuestionAnswering)") ||
-           (class_matches(name, "*Model") && !class_matches(name, "*Head*"));
+    return object_matches(name, "*For(SequenceClassification|TokenClassification|QuestionAnswering)") ||
+           (object_matches(name, "*Model") && !object_matches(name, "*Head*"));
 }
 
 static bool is_headless(const Merging *merging)
@@ -166,7 +162,7 @@ static Merged *add_unnamed_head(Merging *merging, const Merged *embedding)
     if (is_headless(merging))
         return NULL;
     if (pattern_match(names->nested_embedding, embedding->name, NULL) &&
-        (is_causal(merging) || class_matches(saved_class(merging), "*ForConditionalGeneration")))
+        (is_causal(merging) || object_matches(saved_class(merging), "*ForConditionalGeneration")))
         return head_add(merging, names->nested_head);
     const char *typed = arena_printf(merging->arena, "%s:%s", merging->base.model_type, embedding->name);
     if (!is_causal(merging) || !(pattern_match(names->usual_embedding, embedding->name, NULL) ||

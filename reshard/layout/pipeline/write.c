@@ -1,4 +1,5 @@
 #include "reshard/layout/pipeline/pipeline.h"
+#include "reshard/model/objects.h"
 #include "reshard/plan/taken.h"
 
 /* DeepSpeed takes engine files by their place in a list sorted as text. */
@@ -26,8 +27,8 @@ static const Recipe *build_engine_file(Arena *arena, const VirtualFile *file)
 {
     const Stage *stage = file->subject;
     Builder *builder = builder_begin(arena, file->plan, stage->origin, file->place.mp);
-    if (stage->buffer_names && object_get(builder->graph.root, "buffer_names"))
-        object_set(arena, builder->graph.root, "buffer_names", stage->buffer_names);
+    if (stage->buffer_names)
+        object_replace(arena, builder->graph.root, "buffer_names", stage->buffer_names);
     zero_put(builder, stage->optimizer);
     return builder_finish(builder);
 }

@@ -1,5 +1,6 @@
 /* A view's ZeRO files, and the keys of its model files that describe them. */
 #include "reshard/layout/zero/zero.h"
+#include "reshard/model/objects.h"
 #include "reshard/optimizer/state.h"
 #include "reshard/plan/taken.h"
 #include "reshard/tensor/flat.h"
@@ -40,8 +41,8 @@ static void put_shapes(Arena *arena, const StagePlan *stage, int rank, const Obj
 static void put_world_size(Builder *builder)
 {
     int dp = builder->plan->view.dp;
-    if (dp && object_get(builder->graph.root, "dp_world_size"))
-        object_set(builder->arena, builder->graph.root, "dp_world_size", object_int(builder->arena, dp));
+    if (dp)
+        object_replace(builder->arena, builder->graph.root, "dp_world_size", object_int(builder->arena, dp));
 }
 
 static Object *frozen_fragment(Builder *builder, const StagePlan *stage, const Param *param, int dp)
@@ -124,12 +125,6 @@ static Object *map_slices(Arena *arena, const VirtualFile *file, const IndexPlan
     return slices;
 }
 
-static void replace(Arena *arena, Object *dict, const char *key, Object *value)
-{
-    if (object_get(dict, key))
-        object_set(arena, dict, key, value);
-}
-
 static void describe_partitions(Arena *arena, const VirtualFile *file, const IndexPlans *index_plans,
                                 Object *optimizer)
 {
@@ -148,10 +143,11 @@ static void describe_partitions(Arena *arena, const VirtualFile *file, const Ind
         if (object_get(optimizer, "param_slice_mappings"))
             object_append(arena, slices, map_slices(arena, file, index_plan, partition));
     }
-    replace(arena, optimizer, "partition_count",
-            object_is_sequence(object_get(optimizer, "partition_count")) ? counts : object_int(arena, dp));
-    replace(arena, optimizer, "group_paddings", paddings);
-    replace(arena, optimizer, "param_slice_mappings", slices);
+    object_replace(arena, optimizer, "partition_count",
+                   object_is_sequence(object_get(optimizer, "partition_count")) ? counts
+                                                                                : object_int(arena, dp));
+    object_replace(arena, optimizer, "group_paddings", paddings);
+    object_replace(arena, optimizer, "param_slice_mappings", slices);
 }
 
 static const Recipe *build_zero_file(Arena *arena, const VirtualFile *file)
