@@ -19,6 +19,14 @@ Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own)
     return checkpoint;
 }
 
+void size_include_rank(int *size, int64_t rank, const Folder *folder, const char *name)
+{
+    if (rank >= MAX_RANKS)
+        refuse("%s%s: a checkpoint may have at most %d ranks", folder->label, name, MAX_RANKS);
+    if (rank >= *size)
+        *size = (int)rank + 1;
+}
+
 void model_check_same(Arena *arena, const Model *model, const ShardSet *origin, const ShardSet *set)
 {
     FOR_EACH(path, model->family->same) {
@@ -203,4 +211,10 @@ void checkpoint_join(Checkpoint *checkpoint)
     model_join(arena, &checkpoint->model, &checkpoint->facts);
     FOR_EACH(set, checkpoint->model.templates.sets)
         extras_join(arena, *set, &checkpoint->model, checkpoint->model.family, options->replicas);
+}
+
+const char *refusal_of(Arena *arena, void (*work)(void *), void *argument)
+{
+    Error error;
+    return attempt_nested(work, argument, &error) ? NULL : arena_strdup(arena, error.message);
 }

@@ -38,6 +38,10 @@ struct Checkpoint {
 /* `own` goes in the model's templates. */
 Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own);
 
+/* Widens `size` to include the rank in the name of one of the folder's files. Refuses one that is too high.
+ */
+void size_include_rank(int *size, int64_t rank, const Folder *folder, const char *name);
+
 /* Opens one file a rank, as a set of this checkpoint. */
 ShardSet *checkpoint_open(Checkpoint *checkpoint, const char *const *paths, int ranks);
 
@@ -65,3 +69,7 @@ void checkpoint_join(Checkpoint *checkpoint);
 
 /* Once it is read, adds to its folder's doubts. */
 void checkpoint_doubt(Checkpoint *checkpoint);
+
+/* Runs `work`, and returns its refusal, or NULL. Lack of memory says nothing of the files, and is passed on.
+ */
+const char *refusal_of(Arena *arena, void (*work)(void *), void *argument);

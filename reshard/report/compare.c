@@ -143,7 +143,7 @@ static void match_names(Comparison *comparison)
     size_t lacking = count_lacking(a, b);
     if (!lacking && !count_lacking(b, a))
         return;
-    const char *problem = survey_attempt(comparison->verifier->arena, take_canonical_tensors, comparison);
+    const char *problem = refusal_of(comparison->verifier->arena, take_canonical_tensors, comparison);
     if (problem && strcmp(a->checkpoint->model.family->name, b->checkpoint->model.family->name) != 0 &&
         2 * lacking > a->weights.count)
         refuse("A is a %s checkpoint and B a %s one, so they can be compared only by converting them: %s",

@@ -179,7 +179,7 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     const Site *site = survey_site(engine);
     Strings tags = survey_tags(arena, site);
     Inspection inspection = {arena, site, view, .tag = tags.items[tags.count - 1]};
-    const char *refusal = survey_attempt(arena, find_newest, &inspection);
+    const char *refusal = refusal_of(arena, find_newest, &inspection);
 
     Survey survey = survey_tag(arena, site, inspection.tag, !view->drop_optimizer);
     refusal = refusal ? refusal : survey.problem;
@@ -189,12 +189,12 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     }
     inspection.folder = survey.folder;
     inspection.doubts = survey.folder->doubts;
-    const char *several = survey_attempt(arena, require_one_model, &inspection);
+    const char *several = refusal_of(arena, require_one_model, &inspection);
     if (several && !*view->as)
         PUSH(arena, inspection.notices, arena_printf(arena, "as= needs one model: %s", several));
     refusal = refusal || !*view->as ? refusal : several;
-    refusal = refusal ? refusal : survey_attempt(arena, try_view, &inspection);
-    const char *uncovered = refusal ? NULL : survey_attempt(arena, require_cuts, &inspection);
+    refusal = refusal ? refusal : refusal_of(arena, try_view, &inspection);
+    const char *uncovered = refusal ? NULL : refusal_of(arena, require_cuts, &inspection);
     if (uncovered)
         PUSH(arena, inspection.notices, arena_printf(arena, "mp= cannot change: %s", uncovered));
     Error error;
@@ -243,6 +243,6 @@ Object *describe_views(Arena *arena, const Engine *engine, const View *view)
 {
     ViewSearch search = {arena, engine, view, object_container(arena, OBJECT_LIST)};
     if (engine)
-        survey_attempt(arena, find_views, &search);
+        refusal_of(arena, find_views, &search);
     return search.views;
 }

@@ -61,7 +61,7 @@ static bool check_object(void *context, Object *object, const char *path)
 
 static void report_refusal(const File *file, void (*work)(void *), void *argument)
 {
-    const char *problem = survey_attempt(file->arena, work, argument);
+    const char *problem = refusal_of(file->arena, work, argument);
     if (problem)
         verifier_report(file->check->verifier, "%s", problem);
 }

@@ -69,7 +69,7 @@ static FileSteps list_steps(Arena *arena, const Folder *folder)
         FileStep saved = {
             scratch, *source, NO_STEP,
             pattern_match("*optim_world_size_{ranks}_rank_{rank}.pt", source_name(*source), NULL)};
-        if (!survey_attempt(scratch, read_steps, &saved) && saved.step != NO_STEP)
+        if (!refusal_of(scratch, read_steps, &saved) && saved.step != NO_STEP)
             PUSH(arena, files, saved);
         arena_clear(scratch);
     }
@@ -175,7 +175,7 @@ static void check_masters(Verifier *verifier, Arena *arena, const Model *model)
                 *shard = arena_copy(arena, &(Agreement){.file = param->files[rank]}, sizeof(Agreement));
                 PUSH(arena, shards, *shard);
             }
-            survey_attempt(scratch, compare_samples, &(Sampling){scratch, param, rank, *shard});
+            refusal_of(scratch, compare_samples, &(Sampling){scratch, param, rank, *shard});
             arena_clear(scratch);
         }
     }
@@ -211,7 +211,7 @@ static void check_zero3_files(Verifier *verifier, Arena *arena, const Checkpoint
     Zero3File file = {arena_child(arena), checkpoint, 0, 0};
     for (; file.dp < checkpoint->model.sizes.dp; file.dp++)
         for (file.rank = 0; file.rank < checkpoint->model.sizes.mp; file.rank++) {
-            const char *problem = survey_attempt(file.arena, parse_zero3_file, &file);
+            const char *problem = refusal_of(file.arena, parse_zero3_file, &file);
             if (problem)
                 verifier_report(verifier, "%s", problem);
             arena_clear(file.arena);

@@ -16,14 +16,6 @@ const Site *survey_site(const Engine *engine)
     return &engine->site;
 }
 
-const char *survey_attempt(Arena *arena, void (*work)(void *), void *argument)
-{
-    Error error;
-    if (attempt_nested(work, argument, &error))
-        return NULL;
-    return arena_strdup(arena, error.message);
-}
-
 Folder *survey_list(Arena *arena, const Site *site, const char *relative)
 {
     Resolved resolved;
@@ -46,7 +38,7 @@ static void look_for_shards(void *argument)
 static void add_tags(Arena *arena, const Site *site, const char *relative, int depth, Strings *tags)
 {
     Folder *folder = survey_list(arena, site, relative);
-    if (survey_attempt(arena, look_for_shards, folder) || folder->checkpoints.count)
+    if (refusal_of(arena, look_for_shards, folder) || folder->checkpoints.count)
         PUSH(arena, *tags, relative);
     FOR_EACH(name, folder->names)
         if (depth < DEEPEST_TAG && name->kind == NAME_FOLDER && !name->claimed && name->name[0] != '.' &&
@@ -91,7 +83,7 @@ Survey survey_tag(Arena *arena, const Site *site, const char *tag, bool with_opt
     folder->with_optimizer = with_optimizer;
     folder->needs.description = true;
     folder->needs.tensors_only = with_optimizer && needs_of_view(&site->options->view).tensors_only;
-    return (Survey){folder, survey_attempt(arena, read_folder, folder)};
+    return (Survey){folder, refusal_of(arena, read_folder, folder)};
 }
 
 Object *survey_file(Arena *arena, Source *source)
@@ -128,7 +120,7 @@ static void find_records(void *argument)
 TorchRecords survey_records(Arena *arena, Source *source)
 {
     RecordSearch search = {.arena = arena, .source = source};
-    const char *problem = survey_attempt(arena, find_records, &search);
+    const char *problem = refusal_of(arena, find_records, &search);
     if (problem && survey_is_final_name(source_name(source)))
         refuse("%s", problem);
     if (problem)

@@ -27,9 +27,6 @@ bool survey_is_inner_model(Arena *arena, const Site *site, const char *newest);
 
 Survey survey_tag(Arena *arena, const Site *site, const char *tag, bool with_optimizer);
 
-/* Runs `work`, and returns its refusal, or NULL. Lack of memory is no finding, and is passed on. */
-const char *survey_attempt(Arena *arena, void (*work)(void *), void *argument);
-
 /* Parses a safetensors file, if it is named so, or else a file of torch.save. */
 Object *survey_file(Arena *arena, Source *source);
 

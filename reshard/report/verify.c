@@ -131,9 +131,8 @@ static void check_view(Verifier *verifier, Arena *arena, const Survey *survey)
         doubts_add(arena, &doubts, "%s", *doubt);
     FOR_EACH(checkpoint, folder->checkpoints) {
         const char *problem =
-            survey->problem
-                ? NULL
-                : survey_attempt(arena, try_view, &(Planning){verifier, arena, *checkpoint, &doubts});
+            survey->problem ? NULL
+                            : refusal_of(arena, try_view, &(Planning){verifier, arena, *checkpoint, &doubts});
         if (problem && folder->site->options->view.quant)
             log_notice("warning: the error of quant= is not measured: %s", problem);
     }
@@ -202,7 +201,7 @@ void verify_source(Verifier *verifier, const Engine *engine)
     Arena *arena = verifier->arena;
     const Site *site = survey_site(engine);
     Strings tags = survey_tags(arena, site);
-    const char *problem = survey_attempt(arena, add_tracked_tag, &(Tracked){arena, site, &tags});
+    const char *problem = refusal_of(arena, add_tracked_tag, &(Tracked){arena, site, &tags});
     if (problem)
         verifier_report(verifier, "%s", problem);
     Arena *scratch = arena_child(arena);

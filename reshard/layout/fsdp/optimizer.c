@@ -100,9 +100,9 @@ void fsdp_read_optimizer(Checkpoint *checkpoint, FsdpFiles *saved)
     Model *model = &checkpoint->model;
     RankFiles *files = &saved->files[FILES_OPTIMIZER];
     fsdp_list(arena, files);
-    Error error;
-    if (!attempt_nested(judge, &(Judging){arena, files, &saved->verdict}, &error))
-        saved->verdict.refusal = arena_strdup(arena, error.message);
+    const char *refusal = refusal_of(arena, judge, &(Judging){arena, files, &saved->verdict});
+    if (refusal)
+        saved->verdict.refusal = refusal;
     model->optimizer_problem = saved->verdict.refusal;
     if (model->optimizer_problem)
         return;

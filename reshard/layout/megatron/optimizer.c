@@ -127,15 +127,6 @@ static void open_files(void *argument)
         megatron_distributed_open(checkpoint);
 }
 
-/* Why the work could not be done, or NULL. */
-static const char *problem_of(void (*work)(void *), Checkpoint *checkpoint)
-{
-    Error error;
-    if (attempt_nested(work, checkpoint, &error))
-        return NULL;
-    return arena_strdup(checkpoint->folder->arena, error.message);
-}
-
 static bool has_beside(Checkpoint *checkpoint, const char *name)
 {
     Arena *arena = checkpoint->folder->arena;
@@ -166,9 +157,9 @@ void megatron_optimizer_read(Checkpoint *checkpoint)
         optimizer->unreadable = arena_printf(
             arena, "%s has layer_wise_optimizer files, which cannot be resharded", checkpoint->folder->label);
     else if (is_distributed)
-        optimizer->unreadable = problem_of(open_files, checkpoint);
+        optimizer->unreadable = refusal_of(arena, open_files, checkpoint);
     if (!optimizer->unreadable)
-        optimizer->uncuttable = problem_of(join_state, checkpoint);
+        optimizer->uncuttable = refusal_of(arena, join_state, checkpoint);
     if (!checkpoint->model.optimizer_problem)
         checkpoint->model.optimizer_problem =
             optimizer->unreadable ? optimizer->unreadable : optimizer->uncuttable;

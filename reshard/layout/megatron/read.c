@@ -25,15 +25,12 @@ static int count_numbers(const Name *name, Match *match)
     return 0;
 }
 
+/* A job writes a stage or an expert rank only if it has several. */
 static void widen(const Folder *folder, const Match *match, const char *field, int *size)
 {
     int64_t number = match_number(match, field);
-    if (number >= MAX_RANKS)
-        refuse("%s%s: a checkpoint may have at most %d ranks", folder->label, match->name, MAX_RANKS);
-    /* A job writes a stage or an expert rank only if it has several. */
-    int least = strcmp(field, "rank") ? 2 : 1;
     if (number >= 0)
-        *size = MAX(*size, MAX((int)number + 1, least));
+        size_include_rank(size, MAX(number, 1), folder, match->name);
 }
 
 static void find_megatron(Folder *folder)
@@ -50,7 +47,7 @@ static void find_megatron(Folder *folder)
         if (!checkpoint)
             checkpoint = checkpoint_add(folder, &megatron_reader, NEW(folder->arena, Megatron));
         form = ((Megatron *)checkpoint->model.templates.own)->numbers = numbers;
-        widen(folder, &match, "rank", &checkpoint->model.sizes.mp);
+        size_include_rank(&checkpoint->model.sizes.mp, match_number(&match, "rank"), folder, name->name);
         widen(folder, &match, "second", &checkpoint->model.sizes.pp);
         widen(folder, &match, "third", &checkpoint->model.sizes.ep);
     }

@@ -55,11 +55,7 @@ static void find_ranks(Folder *folder)
         if (!checkpoint)
             map_set(folder->arena, &by_first_name, first,
                     checkpoint = add_checkpoint(folder, pattern, &match));
-        int64_t rank = match_number(&match, "rank");
-        if (rank >= MAX_RANKS)
-            refuse("%s%s: a checkpoint may have at most %d ranks", folder->label, name->name, MAX_RANKS);
-        if (rank >= checkpoint->model.sizes.mp)
-            checkpoint->model.sizes.mp = (int)rank + 1;
+        size_include_rank(&checkpoint->model.sizes.mp, match_number(&match, "rank"), folder, name->name);
         name->claimed = true;
     }
 }

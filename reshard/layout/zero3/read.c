@@ -19,14 +19,8 @@ static void find_zero3(Folder *folder)
         if (!checkpoint)
             checkpoint = checkpoint_add(folder, &zero3_reader, NEW(folder->arena, Zero3));
         checkpoint->pattern = DEEPSPEED_SHARDS;
-        int64_t rank = match_number(&match, "rank");
-        int64_t dp = match_number(&match, "dp");
-        if (rank >= MAX_RANKS || dp >= MAX_RANKS)
-            refuse("%s%s: a checkpoint may have at most %d ranks", folder->label, name->name, MAX_RANKS);
-        checkpoint->model.sizes.mp =
-            rank < checkpoint->model.sizes.mp ? checkpoint->model.sizes.mp : (int)rank + 1;
-        checkpoint->model.sizes.dp =
-            dp < checkpoint->model.sizes.dp ? checkpoint->model.sizes.dp : (int)dp + 1;
+        size_include_rank(&checkpoint->model.sizes.mp, match_number(&match, "rank"), folder, name->name);
+        size_include_rank(&checkpoint->model.sizes.dp, match_number(&match, "dp"), folder, name->name);
         name->claimed = true;
     }
 }
