@@ -2,11 +2,6 @@
 
 #include "reshard/model/extras.h"
 
-static Replicas replicas_of(const Checkpoint *checkpoint)
-{
-    return checkpoint->folder->site->options->source.replicas;
-}
-
 /* ---- In the model ---- */
 
 static const Logical *piece_like(Arena *arena, const Param *param, const Param *holder, int rank)
@@ -36,7 +31,8 @@ void copies_join_param(Checkpoint *checkpoint, Param *param, const Holders *hold
         const Param *last = holders->items[holders->count - 1];
         const char *label = arena_printf(arena, "%s of %s, with its copies up to %s of %s,", param->name,
                                          param->files[rank], last->name, last->files[rank]);
-        joined[rank] = replicas_join(arena, copies, (int)holders->count, replicas_of(checkpoint), label);
+        joined[rank] =
+            replicas_join(arena, copies, (int)holders->count, checkpoint->model.options->replicas, label);
     }
     param->value.pieces = joined;
 }
@@ -57,7 +53,7 @@ static bool has_like_extras(const ShardSet *first, const ShardSet *set)
 void copies_join_extras(const Checkpoint *checkpoint, ShardSet *const *sets, size_t count)
 {
     Arena *arena = checkpoint->folder->arena;
-    Replicas replicas = replicas_of(checkpoint);
+    Replicas replicas = checkpoint->model.options->replicas;
     VECTOR(ShardSet *) alike = {0};
     for (size_t i = 0; i < count; i++)
         if (has_like_extras(sets[0], sets[i]))

@@ -140,17 +140,24 @@ static void add_missing_companions(Folder *folder, const char *config, Descripti
     description->has_tokenizer |= found.has_tokenizer;
 }
 
-const Description *description_read(Folder *folder)
+/* Starts with the files beside the config.json at `path`, if config= names their folder. */
+static Description *description_new(Folder *folder, const char *path, bool is_own)
 {
     const char *option = folder->site->options->source.config;
-    const char *own = own_config(folder);
-    const char *path = option ? supplied_path(folder) : own;
-    if (!path)
-        return NULL;
     Description *description = NEW(folder->arena, Description);
-    *description = (Description){map_get(&folder->neighbours, path), .is_own = own && !folder->site->file};
+    *description = (Description){map_get(&folder->neighbours, path), .is_own = is_own};
     if (option && strcmp(path, option) != 0)
         open_companions(folder, path, description);
+    return description;
+}
+
+const Description *description_read(Folder *folder)
+{
+    const char *own = own_config(folder);
+    const char *path = folder->site->options->source.config ? supplied_path(folder) : own;
+    if (!path)
+        return NULL;
+    Description *description = description_new(folder, path, own && !folder->site->file);
     if (own || !folder->site->file)
         add_missing_companions(folder,
                                own                         ? own
@@ -162,12 +169,8 @@ const Description *description_read(Folder *folder)
 
 Description *description_read_adapted(Folder *folder, const char *adapter_config, const char *base_config)
 {
-    const char *option = folder->site->options->source.config;
-    const char *path = option ? supplied_path(folder) : base_config;
-    Description *description = NEW(folder->arena, Description);
-    *description = (Description){map_get(&folder->neighbours, path), .is_own = true};
-    if (option && strcmp(path, option) != 0)
-        open_companions(folder, path, description);
+    const char *path = folder->site->options->source.config ? supplied_path(folder) : base_config;
+    Description *description = description_new(folder, path, true);
     add_missing_companions(folder, adapter_config, description);
     add_missing_companions(folder, base_config, description);
     return description;

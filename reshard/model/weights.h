@@ -5,6 +5,8 @@
 
 /* The pattern of the keys under which programs save a state dict. */
 #define WEIGHTS_KEYS "(model|module|state_dict|model_state_dict)"
+/* How deep such a key may lie, as in {"app": {"model": ...}}. */
+enum { WEIGHTS_KEY_DEPTH = 3 };
 
 /* Adds the entries of the dict at `path` (NULL: the root) to the model and to the set, each
  * with `prefix` before its name. Ties those that are one tensor. Refuses unless all ranks agree on the names.

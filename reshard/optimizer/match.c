@@ -23,11 +23,7 @@ static NamedParams find_candidates(const Matcher *matcher)
     Arena *arena = matcher->arena;
     const OptimizerSource *source = &matcher->stage->source;
     Map buffers = {0};
-    const Object *names = object_get(model_file_of(matcher->stage), "buffer_names");
-    if (object_is_sequence(names))
-        FOR_EACH(name, names->items)
-            if (object_text(*name))
-                map_set(arena, &buffers, object_text(*name), *name);
+    buffer_names_add(arena, &buffers, model_file_of(matcher->stage));
 
     NamedParams candidates = {0};
     Map seen = {0};

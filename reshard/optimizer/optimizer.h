@@ -30,6 +30,9 @@ typedef VECTOR(NamedParam) NamedParams;
 /* The set's params, under the names that its `param_shapes` spells, or else their own. */
 NamedParams named_params(Arena *arena, const ShardSet *set);
 
+/* Enters each string of a model file's `buffer_names` under its text. */
+void buffer_names_add(Arena *arena, Map *names, const Object *root);
+
 typedef struct StageState StageState;
 
 typedef struct {

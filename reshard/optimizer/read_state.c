@@ -34,6 +34,15 @@ NamedParams named_params(Arena *arena, const ShardSet *set)
     return params;
 }
 
+void buffer_names_add(Arena *arena, Map *names, const Object *root)
+{
+    const Object *list = object_get(root, "buffer_names");
+    if (object_is_sequence(list))
+        FOR_EACH(name, list->items)
+            if (object_text(*name))
+                map_set(arena, names, object_text(*name), *name);
+}
+
 Map params_by_name(Arena *arena, const NamedParams *params)
 {
     Map by_name = {0};

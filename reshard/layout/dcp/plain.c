@@ -5,9 +5,6 @@
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/model/objects.h"
 
-/* As in {"app": {"model": ...}}. */
-enum { DEEPEST_WEIGHTS = 3 };
-
 /* Where bare weights go, since loaders of such files look there. */
 static const char BARE_KEY[] = "module";
 
@@ -117,7 +114,7 @@ static size_t optimizer_depth(const Distributed *saved, const DcpEntry *entry)
 
 static size_t weights_depth(const DcpEntry *entry)
 {
-    for (size_t i = 0; i + 1 < entry->path.count && i < DEEPEST_WEIGHTS; i++)
+    for (size_t i = 0; i + 1 < entry->path.count && i < WEIGHTS_KEY_DEPTH; i++)
         if (object_matches(entry->path.items[i], WEIGHTS_KEYS))
             return i + 1;
     return 0;

@@ -15,7 +15,7 @@ static const char *const names[] = {
 };
 
 /* Its content goes into the view's file, which must be as closed as it is. */
-static bool open_file(Checkpoint *checkpoint, const char *path)
+static void open_file(Checkpoint *checkpoint, const char *path)
 {
     Folder *folder = checkpoint->folder;
     const Neighbour *file = neighbour_open(folder, path, NEIGHBOUR_BYTES);
@@ -23,24 +23,13 @@ static bool open_file(Checkpoint *checkpoint, const char *path)
     if (file->problem && !file->source)
         refuse("%s", file->problem);
     if (!file->source || !site_resolve(folder->arena, folder->site, folder->path, path, &resolved))
-        return false;
+        return;
     folder_merge_access(folder, &resolved);
     PUSH(folder->arena, checkpoint->model.tokenizer, path);
-    return true;
 }
 
-static bool open_home(Checkpoint *checkpoint, const char *home)
-{
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        if (i == 2 && !checkpoint->model.tokenizer.count)
-            return false;
-        open_file(checkpoint, arena_printf(checkpoint->folder->arena, "%s/%s", home, names[i]));
-    }
-    return true;
-}
-
-/* These have been chosen from config=, the checkpoint, an adapter and its base. */
-static bool open_companions(Checkpoint *checkpoint, const Strings *paths)
+/* Returns false, with none opened, unless one of them holds the vocabulary. */
+static bool open_files(Checkpoint *checkpoint, const Strings *paths)
 {
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         if (i == 2 && !checkpoint->model.tokenizer.count)
@@ -50,6 +39,15 @@ static bool open_companions(Checkpoint *checkpoint, const Strings *paths)
                 open_file(checkpoint, *path);
     }
     return true;
+}
+
+static bool open_home(Checkpoint *checkpoint, const char *home)
+{
+    Arena *arena = checkpoint->folder->arena;
+    Strings paths = {0};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        PUSH(arena, paths, arena_printf(arena, "%s/%s", home, names[i]));
+    return open_files(checkpoint, &paths);
 }
 
 static bool is_tag(Folder *folder)
@@ -65,7 +63,8 @@ void gguf_open_tokenizer(Checkpoint *checkpoint)
 {
     Folder *folder = checkpoint->folder;
     const Description *description = checkpoint->model.description;
-    if (description && open_companions(checkpoint, &description->companions))
+    /* These have been chosen from config=, the checkpoint, an adapter and its base. */
+    if (description && open_files(checkpoint, &description->companions))
         return;
     const char *homes[] = {
         folder->site->options->source.config ? path_parent(folder->arena, supplied_path(folder)) : NULL,

@@ -33,19 +33,6 @@ static const Recipe *build_engine_file(Arena *arena, const VirtualFile *file)
     return builder_finish(builder);
 }
 
-static Map all_buffer_names(Arena *arena, const Pipeline *pipeline, int pp)
-{
-    Map names = {0};
-    for (int stage = 0; stage < pp; stage++) {
-        const Object *list = object_get(pipeline->stages[stage]->shards[0].graph.root, "buffer_names");
-        if (object_is_sequence(list))
-            FOR_EACH(name, list->items)
-                if (object_text(*name))
-                    map_set(arena, &names, object_text(*name), *name);
-    }
-    return names;
-}
-
 static Object *held_buffer_names(Arena *arena, const Map *buffers, const NamedParams *params)
 {
     Object *list = object_container(arena, OBJECT_LIST);
@@ -67,7 +54,9 @@ static void add_engine_files(Plan *plan, const Pipeline *pipeline)
     const Grid *sizes = &plan->sizes;
     int source_pp = plan->model->sizes.pp;
     Split split = pipeline_split(plan, pipeline);
-    Map buffers = all_buffer_names(arena, pipeline, source_pp);
+    Map buffers = {0};
+    for (int stage = 0; stage < source_pp; stage++)
+        buffer_names_add(arena, &buffers, pipeline->stages[stage]->shards[0].graph.root);
     for (int index = 0; index < sizes->pp; index++) {
         int from = source_stage(index, sizes->pp, source_pp);
         OptimizerTarget target = {.origin = pipeline->states ? pipeline->states[from] : NULL};

@@ -4,9 +4,6 @@
 
 #include "reshard/base/pattern.h"
 
-/* As in {"app": {"model": ...}}. */
-enum { DEEPEST_WEIGHTS = 3 };
-
 /* DeepSpeed's engine may cut the same tensors otherwise (AutoTP), and always saves its own keys too. */
 static bool is_own(const Object *root)
 {
@@ -43,7 +40,7 @@ void own_ranks_require(const Checkpoint *checkpoint, const ShardSet *set)
 const char *own_ranks_weights(Arena *arena, const Object *root)
 {
     const char *path = NULL;
-    for (int depth = 0; is_own(root) && !path && depth < DEEPEST_WEIGHTS; depth++)
+    for (int depth = 0; is_own(root) && !path && depth < WEIGHTS_KEY_DEPTH; depth++)
         path = find_weights(arena, root, depth);
     return path;
 }
