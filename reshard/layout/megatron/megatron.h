@@ -44,7 +44,7 @@ void megatron_merge(Checkpoint *checkpoint);
 Stages megatron_stages(Plan *plan);
 
 /* NULL for a model that was not read from these files. */
-static inline const Megatron *megatron_state(const Model *model)
+static inline Megatron *megatron_state(const Model *model)
 {
     return model->templates.own;
 }
@@ -52,7 +52,7 @@ static inline const Megatron *megatron_state(const Model *model)
 static inline const Params *megatron_chunk(const Checkpoint *checkpoint, int stage, int virtual_stage,
                                            int expert_rank)
 {
-    const Megatron *state = checkpoint->model.templates.own;
+    const Megatron *state = megatron_state(&checkpoint->model);
     return &state->chunks[stages_chunk(&state->stages, stage, virtual_stage) * checkpoint->model.sizes.ep +
                           expert_rank];
 }

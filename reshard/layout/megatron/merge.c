@@ -207,7 +207,7 @@ void megatron_merge(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
     Merger merger = {.arena = arena, .scratch = arena_child(arena), .checkpoint = checkpoint};
-    Stages *stages = &((Megatron *)checkpoint->model.templates.own)->stages;
+    Stages *stages = &megatron_state(&checkpoint->model)->stages;
     read_locals(&merger);
     merger.head = tied_head_name(merger.scratch, checkpoint->model.family);
     count_layers_and_experts(&merger, stages);
@@ -218,7 +218,7 @@ void megatron_merge(Checkpoint *checkpoint)
         check_known_replica(checkpoint, *param);
         copies_join_param(checkpoint, *param, map_get_at(&merger.holders, *param));
     }
-    list_chunks(&merger, checkpoint->model.templates.own);
+    list_chunks(&merger, megatron_state(&checkpoint->model));
     checkpoint_identify(checkpoint);
     arena_clear(merger.scratch);
 }

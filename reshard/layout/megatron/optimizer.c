@@ -88,7 +88,7 @@ static void read_part(Checkpoint *checkpoint, int index, OptimizerPart part)
 {
     Arena *arena = checkpoint->folder->arena;
     const Grid *sizes = &checkpoint->model.sizes;
-    MegatronOptimizer *optimizer = ((Megatron *)checkpoint->model.templates.own)->optimizer;
+    MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer;
     SavedPart *saved = &optimizer->parts[index][part];
     *saved = isolate(checkpoint, checkpoint->model.templates.sets.items[index], part);
     const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
@@ -110,7 +110,7 @@ static void read_part(Checkpoint *checkpoint, int index, OptimizerPart part)
 static void join_state(void *argument)
 {
     Checkpoint *checkpoint = argument;
-    MegatronOptimizer *optimizer = ((Megatron *)checkpoint->model.templates.own)->optimizer;
+    MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer;
     optimizer->parts = arena_alloc(checkpoint->folder->arena, checkpoint->model.templates.sets.count,
                                    sizeof *optimizer->parts);
     if (optimizer->distributed)
@@ -123,8 +123,7 @@ static void join_state(void *argument)
 static void open_files(void *argument)
 {
     Checkpoint *checkpoint = argument;
-    ((Megatron *)checkpoint->model.templates.own)->optimizer->distributed =
-        megatron_distributed_open(checkpoint);
+    megatron_state(&checkpoint->model)->optimizer->distributed = megatron_distributed_open(checkpoint);
 }
 
 static bool has_beside(Checkpoint *checkpoint, const char *name)
@@ -151,7 +150,7 @@ void megatron_optimizer_read(Checkpoint *checkpoint)
     if (!checkpoint->folder->with_optimizer)
         return;
 
-    MegatronOptimizer *optimizer = ((Megatron *)checkpoint->model.templates.own)->optimizer =
+    MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer =
         NEW(arena, MegatronOptimizer);
     if (is_layer_wise)
         optimizer->unreadable = arena_printf(
@@ -216,7 +215,7 @@ static void check_tied_head(const Plan *plan, const SavedPart *origin, const Nam
 static void plan_part(Plan *plan, OptimizerPlan *planned, Grid place, const Params *virtual_stages,
                       OptimizerPart part)
 {
-    const MegatronOptimizer *optimizer = ((const Megatron *)plan->model->templates.own)->optimizer;
+    const MegatronOptimizer *optimizer = megatron_state(plan->model)->optimizer;
     /* A distributed optimizer's groups are copied, and a stage with no layers may lack one. */
     int set = optimizer->distributed ? optimizer->fullest : megatron_nearest_set(plan, &place);
     const SavedPart *origin = &optimizer->parts[set][plan->model->sizes.ep > 1 ? part : PART_DENSE];

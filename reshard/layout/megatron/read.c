@@ -46,7 +46,7 @@ static void find_megatron(Folder *folder)
             continue;
         if (!checkpoint)
             checkpoint = checkpoint_add(folder, &megatron_reader, NEW(folder->arena, Megatron));
-        form = ((Megatron *)checkpoint->model.templates.own)->numbers = numbers;
+        form = megatron_state(&checkpoint->model)->numbers = numbers;
         size_include_rank(&checkpoint->model.sizes.mp, match_number(&match, "rank"), folder, name->name);
         widen(folder, &match, "second", &checkpoint->model.sizes.pp);
         widen(folder, &match, "third", &checkpoint->model.sizes.ep);
@@ -81,7 +81,7 @@ static void settle_sizes(Checkpoint *checkpoint)
     Grid *sizes = &checkpoint->model.sizes;
     int64_t saved_ep = 1;
     object_integer(object_path(root, "args.expert_model_parallel_size"), &saved_ep);
-    if (((Megatron *)checkpoint->model.templates.own)->numbers == 2 && saved_ep > 1) {
+    if (megatron_state(&checkpoint->model)->numbers == 2 && saved_ep > 1) {
         sizes->ep = sizes->pp;
         sizes->pp = 1;
     }
@@ -93,17 +93,16 @@ static void settle_sizes(Checkpoint *checkpoint)
 
 static void read_megatron(Checkpoint *checkpoint)
 {
-    for (int stage = 0; stage < checkpoint->model.sizes.pp; stage++)
-        for (int expert_rank = 0; expert_rank < checkpoint->model.sizes.ep; expert_rank++)
+    const Model *model = &checkpoint->model;
+    for (int stage = 0; stage < model->sizes.pp; stage++)
+        for (int expert_rank = 0; expert_rank < model->sizes.ep; expert_rank++)
             open_set(checkpoint, (Grid){.pp = stage, .ep = expert_rank});
     settle_sizes(checkpoint);
     megatron_merge(checkpoint);
-    FOR_EACH(set, checkpoint->model.templates.sets)
-        model_check_same(checkpoint->folder->arena, &checkpoint->model,
-                         checkpoint->model.templates.sets.items[0], *set);
+    FOR_EACH(set, model->templates.sets)
+        model_check_same(checkpoint->folder->arena, model, model->templates.sets.items[0], *set);
     checkpoint_join(checkpoint);
-    copies_join_extras(checkpoint, checkpoint->model.templates.sets.items,
-                       checkpoint->model.templates.sets.count);
+    copies_join_extras(checkpoint, model->templates.sets.items, model->templates.sets.count);
     megatron_optimizer_read(checkpoint);
 }
 
