@@ -108,16 +108,22 @@ const Cut *state_cut(const State *state, const Cut *of_param)
 
 /* ---- Sizes ---- */
 
+int grid_size(const Grid *sizes, OptionKey key)
+{
+    const int by_key[] = {[KEY_MP] = sizes->mp,
+                          [KEY_PP] = sizes->pp,
+                          [KEY_VPP] = sizes->vpp,
+                          [KEY_EP] = sizes->ep,
+                          [KEY_DP] = sizes->dp};
+    return by_key[key];
+}
+
 const char *grid_text(Arena *arena, const Grid *sizes)
 {
-    const struct {
-        const char *name;
-        int size;
-    } others[] = {{"pp", sizes->pp}, {"vpp", sizes->vpp}, {"ep", sizes->ep}, {"dp", sizes->dp}};
     Buffer text = {0};
     buffer_printf(arena, &text, "mp=%d", sizes->mp);
-    for (size_t i = 0; i < COUNT_OF(others); i++)
-        if (others[i].size > 1)
-            buffer_printf(arena, &text, ",%s=%d", others[i].name, others[i].size);
+    for (OptionKey key = KEY_PP; key <= KEY_DP; key++)
+        if (grid_size(sizes, key) > 1)
+            buffer_printf(arena, &text, ",%s=%d", key_names[key], grid_size(sizes, key));
     return text.items;
 }

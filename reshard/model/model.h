@@ -140,5 +140,7 @@ Facts model_facts_of_wholes(Arena *arena, const Model *model);
 /* The value of an option that gives the fact of its name; NULL if it was not given. */
 Object *model_option(Arena *arena, const Model *model, OptionKey key);
 
+/* The size that one of KEY_MP to KEY_DP names. */
+int grid_size(const Grid *sizes, OptionKey key);
 /* "mp=4,pp=2": every size above 1, and mp always. */
 const char *grid_text(Arena *arena, const Grid *sizes);

@@ -35,10 +35,9 @@ void model_collect_evidence(Arena *arena, Model *model)
 
 static void give_sizes(Facts *facts, const char *prefix, const Grid *sizes)
 {
-    const char *names[] = {"mp", "pp", "vpp", "ep", "dp"};
-    const int values[] = {sizes->mp, sizes->pp, sizes->vpp, sizes->ep, sizes->dp};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        facts_give_count(facts, arena_printf(facts->arena, "%s%s", prefix, names[i]), values[i]);
+    for (OptionKey key = KEY_MP; key <= KEY_DP; key++)
+        facts_give_count(facts, arena_printf(facts->arena, "%s%s", prefix, key_names[key]),
+                         grid_size(sizes, key));
 }
 
 Object *model_option(Arena *arena, const Model *model, OptionKey key)

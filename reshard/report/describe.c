@@ -78,21 +78,14 @@ static void describe_facts(Arena *arena, Object *entry, Checkpoint *checkpoint)
     }
 }
 
-static void describe_sizes(Arena *arena, Object *entry, const Grid *grid)
-{
-    const char *names[] = {"mp", "pp", "vpp", "ep", "dp"};
-    const int values[] = {grid->mp, grid->pp, grid->vpp, grid->ep, grid->dp};
-    Object *sizes = object_add(arena, entry, "sizes", OBJECT_DICT);
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        object_set(arena, sizes, names[i], object_int(arena, values[i]));
-}
-
 static Object *describe_checkpoint(Arena *arena, Checkpoint *checkpoint, const View *view, bool understood)
 {
     Object *entry = object_container(arena, OBJECT_DICT);
     describe_text(arena, entry, "family", checkpoint->model.family ? checkpoint->model.family->name : NULL);
     describe_text(arena, entry, "layout", checkpoint->reader->name);
-    describe_sizes(arena, entry, &checkpoint->model.sizes);
+    Object *grid = object_add(arena, entry, "sizes", OBJECT_DICT);
+    for (OptionKey key = KEY_MP; key <= KEY_DP; key++)
+        object_set(arena, grid, key_names[key], object_int(arena, grid_size(&checkpoint->model.sizes, key)));
     describe_text(arena, entry, "optimizer", checkpoint->optimizer);
     if (understood) {
         describe_facts(arena, entry, checkpoint);
@@ -166,14 +159,6 @@ static void try_view(void *argument)
     }
 }
 
-static int64_t stored_bytes(const Folder *folder)
-{
-    uint64_t bytes = 0;
-    FOR_EACH(source, folder->sources)
-        bytes += (uint64_t)source_stat(*source)->st_size;
-    return (int64_t)bytes;
-}
-
 Object *describe_source(Arena *arena, const Engine *engine, const View *view)
 {
     const Site *site = survey_site(engine);
@@ -208,7 +193,7 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     FOR_EACH(tag, tags)
         object_append(arena, listed, object_string(arena, **tag ? *tag : "."));
     describe_text(arena, report, "newest", *inspection.tag ? inspection.tag : ".");
-    object_set(arena, report, "bytes", object_int(arena, stored_bytes(survey.folder)));
+    object_set(arena, report, "bytes", object_int(arena, (int64_t)survey_bytes(&survey)));
     describe_text(arena, report, "refusal", refusal);
     object_set(arena, report, "notices", object_strings(arena, &inspection.notices));
     object_set(arena, report, "doubts", object_strings(arena, &inspection.doubts));

@@ -86,6 +86,14 @@ Survey survey_tag(Arena *arena, const Site *site, const char *tag, bool with_opt
     return (Survey){folder, refusal_of(arena, read_folder, folder)};
 }
 
+uint64_t survey_bytes(const Survey *survey)
+{
+    uint64_t bytes = 0;
+    FOR_EACH(source, survey->folder->sources)
+        bytes += (uint64_t)source_stat(*source)->st_size;
+    return bytes;
+}
+
 Object *survey_file(Arena *arena, Source *source)
 {
     const Recipe *file = recipe_source(arena, source);

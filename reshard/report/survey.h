@@ -27,6 +27,9 @@ bool survey_is_inner_model(Arena *arena, const Site *site, const char *newest);
 
 Survey survey_tag(Arena *arena, const Site *site, const char *tag, bool with_optimizer);
 
+/* The size of all the files that it has opened. */
+uint64_t survey_bytes(const Survey *survey);
+
 /* Parses a safetensors file, if it is named so, or else a file of torch.save. */
 Object *survey_file(Arena *arena, Source *source);
 

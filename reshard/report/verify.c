@@ -166,10 +166,7 @@ static void check_tag(FileCheck *files, Arena *arena, const Site *site, const ch
         survey = second.problem ? survey : second;
     }
     check_view(verifier, arena, &survey);
-    uint64_t bytes = 0;
-    FOR_EACH(source, survey.folder->sources)
-        bytes += (uint64_t)source_stat(*source)->st_size;
-    verifier->expect(verifier->context, bytes);
+    verifier->expect(verifier->context, survey_bytes(&survey));
 
     FOR_EACH(checkpoint, survey.folder->checkpoints) {
         if (survey.problem)
