@@ -85,35 +85,19 @@ static bool has_values(const DType *dtype)
            !strncmp(dtype->name, "uint", 4);
 }
 
-static double half_value(uint64_t bits)
-{
-    int exponent = (int)(bits >> 10 & 0x1f);
-    double fraction = (double)(bits & 0x3ff);
-    double magnitude = exponent == 0     ? fraction * 0x1p-24
-                       : exponent < 0x1f ? (fraction + 0x400) * 0x1p-25 * (1 << exponent)
-                       : fraction > 0    ? NAN
-                                         : INFINITY;
-    return bits >> 15 ? -magnitude : magnitude;
-}
-
 /* For a type that has_values(). A long double holds every one of them exactly. */
 static long double value_at(const void *elements, size_t index, const DType *dtype)
 {
+    if (dtype_is_computable(dtype))
+        return kernel_float_load(elements, index, kernel_float(dtype));
     uint64_t bits = bits_at(elements, index, dtype->size);
-    if (dtype == FLOAT16)
-        return half_value(bits);
     if (dtype == FLOAT64)
         return ((union {
                    uint64_t bits;
                    double value;
                }){bits})
             .value;
-    if (dtype->floating)
-        return ((union {
-                   uint32_t bits;
-                   float value;
-               }){(uint32_t)(dtype == BFLOAT16 ? bits << 16 : bits)})
-            .value;
+
     int unused = 64 - 8 * dtype->size;
     return dtype->name[0] == 'u' ? (long double)bits : (long double)((int64_t)(bits << unused) >> unused);
 }
