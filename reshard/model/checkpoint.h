@@ -38,8 +38,7 @@ struct Checkpoint {
 /* `own` goes in the model's templates. */
 Checkpoint *checkpoint_add(Folder *folder, const Reader *reader, void *own);
 
-/* Widens `size` to include the rank in the name of one of the folder's files. Refuses one that is too high.
- */
+/* Widens `size` to include the rank in the name of a file of the folder. Refuses one that is too high. */
 void size_include_rank(int *size, int64_t rank, const Folder *folder, const char *name);
 
 /* Opens one file a rank, as a set of this checkpoint. */
@@ -70,6 +69,5 @@ void checkpoint_join(Checkpoint *checkpoint);
 /* Once it is read, adds to its folder's doubts. */
 void checkpoint_doubt(Checkpoint *checkpoint);
 
-/* Runs `work`, and returns its refusal, or NULL. Lack of memory says nothing of the files, and is passed on.
- */
+/* Runs `work`, and returns its refusal, or NULL. Lack of memory is no fault of a file, and is passed on. */
 const char *refusal_of(Arena *arena, void (*work)(void *), void *argument);

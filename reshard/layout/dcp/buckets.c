@@ -7,7 +7,6 @@
  * ranks, then stages; B counts a stage's chunks. A buffer's buckets hold the rank's pieces in reverse order,
  * and none spans two buckets. Their lengths thus show which layers a chunk has, however the job divided them.
  */
-
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/dcp/order.h"
 #include "reshard/layout/megatron/optimizer.h"

@@ -1,5 +1,4 @@
 /* Writing Megatron-LM's files. */
-
 #include "reshard/layout/megatron/optimizer.h"
 #include "reshard/plan/assign.h"
 
