@@ -22,6 +22,9 @@ typedef struct {
     const Logical **pieces; /* by source rank */
 } Sharded;
 
+/* A whole tensor that is its own only piece. */
+Sharded on_one_rank(Arena *arena, const Logical *tensor);
+
 /* A tensor that an optimizer keeps for a parameter, and that is shaped like it. */
 typedef struct {
     Object *key; /* "exp_avg" and the like; NULL for the master weights */
@@ -137,5 +140,7 @@ Facts model_facts_of_wholes(Arena *arena, const Model *model);
 /* The value of an option that gives the fact of its name; NULL if it was not given. */
 Object *model_option(Arena *arena, const Model *model, OptionKey key);
 
+/* The size that one of KEY_MP to KEY_DP names. */
+int grid_size(const Grid *sizes, OptionKey key);
 /* "mp=4,pp=2": every size above 1, and mp always. */
 const char *grid_text(Arena *arena, const Grid *sizes);

@@ -1,5 +1,6 @@
 /* Evaluating a family's facts over a model. */
 #include "reshard/model/model.h"
+#include "reshard/model/objects.h"
 
 static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evidence *evidence)
 {
@@ -15,9 +16,7 @@ static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evide
 
 static const Object *with_args(Arena *arena, const Object *saved, Object *args)
 {
-    Object *root = object_container(arena, OBJECT_DICT);
-    FOR_EACH(member, saved->members)
-        object_put(arena, root, member->key, member->value);
+    Object *root = object_update(arena, object_container(arena, OBJECT_DICT), saved);
     object_set(arena, root, "args", args);
     return root;
 }
@@ -36,10 +35,9 @@ void model_collect_evidence(Arena *arena, Model *model)
 
 static void give_sizes(Facts *facts, const char *prefix, const Grid *sizes)
 {
-    const char *names[] = {"mp", "pp", "vpp", "ep", "dp"};
-    const int values[] = {sizes->mp, sizes->pp, sizes->vpp, sizes->ep, sizes->dp};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        facts_give_count(facts, arena_printf(facts->arena, "%s%s", prefix, names[i]), values[i]);
+    for (OptionKey key = KEY_MP; key <= KEY_DP; key++)
+        facts_give_count(facts, arena_printf(facts->arena, "%s%s", prefix, key_names[key]),
+                         grid_size(sizes, key));
 }
 
 Object *model_option(Arena *arena, const Model *model, OptionKey key)

@@ -143,7 +143,7 @@ static void match_names(Comparison *comparison)
     size_t lacking = count_lacking(a, b);
     if (!lacking && !count_lacking(b, a))
         return;
-    const char *problem = survey_attempt(comparison->verifier->arena, take_canonical_tensors, comparison);
+    const char *problem = refusal_of(comparison->verifier->arena, take_canonical_tensors, comparison);
     if (problem && strcmp(a->checkpoint->model.family->name, b->checkpoint->model.family->name) != 0 &&
         2 * lacking > a->weights.count)
         refuse("A is a %s checkpoint and B a %s one, so they can be compared only by converting them: %s",
@@ -271,8 +271,7 @@ static bool is_omitted_alias(const Comparison *comparison, const Weight *weight,
         bool may_be_tied = embeddings && (!ties || value_is_true(ties)) &&
                            (pattern_match(embeddings, (*entry)->name, NULL) ||
                             pattern_match(embeddings, weight->name, NULL));
-        if (may_be_tied && owner->dtype == tensor->dtype && shape_equal(&owner->shape, &tensor->shape) &&
-            map_get(&other->by_name, (*entry)->name) &&
+        if (may_be_tied && logical_alike(owner, tensor) && map_get(&other->by_name, (*entry)->name) &&
             measure_equal(comparison->verifier, comparison->scratch, tensor, owner))
             return true;
     }

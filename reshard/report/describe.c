@@ -1,6 +1,7 @@
 #include "reshard/report/describe.h"
 
 #include "reshard/layout/peft/peft.h"
+#include "reshard/model/objects.h"
 #include "reshard/report/suggest.h"
 #include "reshard/report/survey.h"
 #include "reshard/tree/planning.h"
@@ -12,17 +13,10 @@ void describe_text(Arena *arena, Object *entry, const char *key, const char *tex
     object_set(arena, entry, key, text ? object_string(arena, text) : object_none(arena));
 }
 
-Object *describe_container(Arena *arena, Object *entry, const char *key, ObjectKind kind)
-{
-    Object *container = object_container(arena, kind);
-    object_set(arena, entry, key, container);
-    return container;
-}
-
 void describe_type(Arena *arena, Object *entry, const DType *dtype, const char *key, const Shape *shape)
 {
     describe_text(arena, entry, "dtype", dtype->name);
-    Object *sizes = describe_container(arena, entry, key, OBJECT_LIST);
+    Object *sizes = object_add(arena, entry, key, OBJECT_LIST);
     for (int64_t axis = 0; axis < shape->axes; axis++)
         object_append(arena, sizes, object_int(arena, shape->size[axis]));
 }
@@ -73,7 +67,7 @@ static void describe_model(Arena *arena, Object *entry, const Model *model)
 static void describe_facts(Arena *arena, Object *entry, Checkpoint *checkpoint)
 {
     static const char *const shown[] = {"qkv", "heads", "kv_heads", "vocab", "vocab_multiple"};
-    Object *facts = describe_container(arena, entry, "facts", OBJECT_DICT);
+    Object *facts = object_add(arena, entry, "facts", OBJECT_DICT);
     for (size_t i = 0; i < COUNT_OF(shown); i++) {
         Object *value = facts_get(&checkpoint->facts, shown[i]);
         int64_t count;
@@ -84,25 +78,18 @@ static void describe_facts(Arena *arena, Object *entry, Checkpoint *checkpoint)
     }
 }
 
-static void describe_sizes(Arena *arena, Object *entry, const Grid *grid)
-{
-    const char *names[] = {"mp", "pp", "vpp", "ep", "dp"};
-    const int values[] = {grid->mp, grid->pp, grid->vpp, grid->ep, grid->dp};
-    Object *sizes = describe_container(arena, entry, "sizes", OBJECT_DICT);
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        object_set(arena, sizes, names[i], object_int(arena, values[i]));
-}
-
 static Object *describe_checkpoint(Arena *arena, Checkpoint *checkpoint, const View *view, bool understood)
 {
     Object *entry = object_container(arena, OBJECT_DICT);
     describe_text(arena, entry, "family", checkpoint->model.family ? checkpoint->model.family->name : NULL);
     describe_text(arena, entry, "layout", checkpoint->reader->name);
-    describe_sizes(arena, entry, &checkpoint->model.sizes);
+    Object *grid = object_add(arena, entry, "sizes", OBJECT_DICT);
+    for (OptionKey key = KEY_MP; key <= KEY_DP; key++)
+        object_set(arena, grid, key_names[key], object_int(arena, grid_size(&checkpoint->model.sizes, key)));
     describe_text(arena, entry, "optimizer", checkpoint->optimizer);
     if (understood) {
         describe_facts(arena, entry, checkpoint);
-        Object *valid = describe_container(arena, entry, "valid_mp", OBJECT_LIST);
+        Object *valid = object_add(arena, entry, "valid_mp", OBJECT_LIST);
         int *sizes = NEW_ARRAY(arena, int, MAX_RANKS);
         for (size_t i = 0, count = plan_valid_sizes(arena, checkpoint, view, sizes); i < count; i++)
             object_append(arena, valid, object_int(arena, sizes[i]));
@@ -119,7 +106,7 @@ typedef struct {
     const View *view;
     const char *tag;
     const Folder *folder;
-    Object *notices;
+    Strings notices;
     Doubts doubts;
 } Inspection;
 
@@ -130,12 +117,9 @@ static void find_newest(void *argument)
     const char *newest = survey_newest(arena, inspection->site);
     inspection->tag = newest ? newest : inspection->tag;
     if (survey_is_inner_model(arena, inspection->site, newest))
-        object_append(
-            arena, inspection->notices,
-            object_string(
-                arena,
-                arena_printf(arena, "this describes %s/, which lies inside a model that ckptfs does not know",
-                             newest)));
+        PUSH(arena, inspection->notices,
+             arena_printf(arena, "this describes %s/, which lies inside a model that ckptfs does not know",
+                          newest));
 }
 
 static void require_one_model(void *argument)
@@ -161,7 +145,7 @@ static void try_view(void *argument)
     FOR_EACH(checkpoint, inspection->folder->checkpoints) {
         const Plan *plan = plan_make(arena, *checkpoint, inspection->view, inspection->folder->path);
         FOR_EACH(notice, plan->notices)
-            object_append(arena, inspection->notices, object_string(arena, *notice));
+            PUSH(arena, inspection->notices, *notice);
         FOR_EACH(doubt, plan->doubts)
             doubts_add(arena, doubts, "%s", *doubt);
         unread_doubt(arena, inspection->folder, inspection->view, plan, doubts);
@@ -175,21 +159,12 @@ static void try_view(void *argument)
     }
 }
 
-static int64_t stored_bytes(const Folder *folder)
-{
-    uint64_t bytes = 0;
-    FOR_EACH(source, folder->sources)
-        bytes += (uint64_t)source_stat(*source)->st_size;
-    return (int64_t)bytes;
-}
-
 Object *describe_source(Arena *arena, const Engine *engine, const View *view)
 {
     const Site *site = survey_site(engine);
     Strings tags = survey_tags(arena, site);
-    Inspection inspection = {
-        arena, site, view, tags.items[tags.count - 1], NULL, object_container(arena, OBJECT_LIST), {0}};
-    const char *refusal = survey_attempt(arena, find_newest, &inspection);
+    Inspection inspection = {arena, site, view, .tag = tags.items[tags.count - 1]};
+    const char *refusal = refusal_of(arena, find_newest, &inspection);
 
     Survey survey = survey_tag(arena, site, inspection.tag, !view->drop_optimizer);
     refusal = refusal ? refusal : survey.problem;
@@ -199,16 +174,14 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     }
     inspection.folder = survey.folder;
     inspection.doubts = survey.folder->doubts;
-    const char *several = survey_attempt(arena, require_one_model, &inspection);
+    const char *several = refusal_of(arena, require_one_model, &inspection);
     if (several && !*view->as)
-        object_append(arena, inspection.notices,
-                      object_string(arena, arena_printf(arena, "as= needs one model: %s", several)));
+        PUSH(arena, inspection.notices, arena_printf(arena, "as= needs one model: %s", several));
     refusal = refusal || !*view->as ? refusal : several;
-    refusal = refusal ? refusal : survey_attempt(arena, try_view, &inspection);
-    const char *uncovered = refusal ? NULL : survey_attempt(arena, require_cuts, &inspection);
+    refusal = refusal ? refusal : refusal_of(arena, try_view, &inspection);
+    const char *uncovered = refusal ? NULL : refusal_of(arena, require_cuts, &inspection);
     if (uncovered)
-        object_append(arena, inspection.notices,
-                      object_string(arena, arena_printf(arena, "mp= cannot change: %s", uncovered)));
+        PUSH(arena, inspection.notices, arena_printf(arena, "mp= cannot change: %s", uncovered));
     Error error;
     if (!refusal && site->options->source.strict && inspection.doubts.count &&
         !doubt_raise(true, &error, "%s", inspection.doubts.items[0]))
@@ -216,17 +189,15 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
 
     Object *report = object_container(arena, OBJECT_DICT);
     describe_text(arena, report, "source", site->root);
-    Object *listed = describe_container(arena, report, "tags", OBJECT_LIST);
+    Object *listed = object_add(arena, report, "tags", OBJECT_LIST);
     FOR_EACH(tag, tags)
         object_append(arena, listed, object_string(arena, **tag ? *tag : "."));
     describe_text(arena, report, "newest", *inspection.tag ? inspection.tag : ".");
-    object_set(arena, report, "bytes", object_int(arena, stored_bytes(survey.folder)));
+    object_set(arena, report, "bytes", object_int(arena, (int64_t)survey_bytes(&survey)));
     describe_text(arena, report, "refusal", refusal);
-    object_set(arena, report, "notices", inspection.notices);
-    Object *doubts = describe_container(arena, report, "doubts", OBJECT_LIST);
-    FOR_EACH(doubt, inspection.doubts)
-        object_append(arena, doubts, object_string(arena, *doubt));
-    Object *checkpoints = describe_container(arena, report, "checkpoints", OBJECT_LIST);
+    object_set(arena, report, "notices", object_strings(arena, &inspection.notices));
+    object_set(arena, report, "doubts", object_strings(arena, &inspection.doubts));
+    Object *checkpoints = object_add(arena, report, "checkpoints", OBJECT_LIST);
     FOR_EACH(checkpoint, survey.folder->checkpoints)
         object_append(arena, checkpoints, describe_checkpoint(arena, *checkpoint, view, !survey.problem));
     const Folder *folder = survey.folder;
@@ -257,6 +228,6 @@ Object *describe_views(Arena *arena, const Engine *engine, const View *view)
 {
     ViewSearch search = {arena, engine, view, object_container(arena, OBJECT_LIST)};
     if (engine)
-        survey_attempt(arena, find_views, &search);
+        refusal_of(arena, find_views, &search);
     return search.views;
 }

@@ -85,35 +85,19 @@ static bool has_values(const DType *dtype)
            !strncmp(dtype->name, "uint", 4);
 }
 
-static double half_value(uint64_t bits)
-{
-    int exponent = (int)(bits >> 10 & 0x1f);
-    double fraction = (double)(bits & 0x3ff);
-    double magnitude = exponent == 0     ? fraction * 0x1p-24
-                       : exponent < 0x1f ? (fraction + 0x400) * 0x1p-25 * (1 << exponent)
-                       : fraction > 0    ? NAN
-                                         : INFINITY;
-    return bits >> 15 ? -magnitude : magnitude;
-}
-
 /* For a type that has_values(). A long double holds every one of them exactly. */
 static long double value_at(const void *elements, size_t index, const DType *dtype)
 {
+    if (dtype_is_computable(dtype))
+        return kernel_float_load(elements, index, kernel_float(dtype));
     uint64_t bits = bits_at(elements, index, dtype->size);
-    if (dtype == FLOAT16)
-        return half_value(bits);
     if (dtype == FLOAT64)
         return ((union {
                    uint64_t bits;
                    double value;
                }){bits})
             .value;
-    if (dtype->floating)
-        return ((union {
-                   uint32_t bits;
-                   float value;
-               }){(uint32_t)(dtype == BFLOAT16 ? bits << 16 : bits)})
-            .value;
+
     int unused = 64 - 8 * dtype->size;
     return dtype->name[0] == 'u' ? (long double)bits : (long double)((int64_t)(bits << unused) >> unused);
 }
@@ -181,12 +165,11 @@ static void measure_chunk(void *context, size_t index)
     pthread_mutex_unlock(&measurement->lock);
 }
 
-static bool report_failure(Verifier *verifier, const Error *error)
+static void report_failure(Verifier *verifier, const Error *error)
 {
     if (error->code == ENOMEM)
         refuse_with(error);
     verifier_report(verifier, "%s", error->message);
-    return false;
 }
 
 static void close_audit(void *audit)
@@ -210,10 +193,11 @@ static bool measure(Measurement *measurement, Arena *scratch)
     return !measurement->failed;
 }
 
-bool measure_records(Verifier *verifier, const Recipe *recipe)
+void measure_records(Verifier *verifier, const Recipe *recipe)
 {
     Error error;
-    return !recipe || audit_recipe(verifier->sums, recipe, &error) || report_failure(verifier, &error);
+    if (recipe && !audit_recipe(verifier->sums, recipe, &error))
+        report_failure(verifier, &error);
 }
 
 static void count_special(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
@@ -231,22 +215,21 @@ static void count_special(const Measurement *measurement, void *const data[2], s
     }
 }
 
-bool measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
+void measure_tensor(Verifier *verifier, Arena *scratch, const char *name, const Logical *tensor)
 {
     Measurement measurement = {verifier, count_special, .tensors = {tensor}};
     bool read = measure(&measurement, scratch);
     verifier->tensors++;
     /* Values are worth a word only if their bytes are the ones that were saved. */
     Error error;
-    if (!audit_finish(measurement.audits[0], &error))
-        return report_failure(verifier, &error);
-    if (!read)
-        return report_failure(verifier, &measurement.error);
     const Tally *tally = &measurement.tally;
-    if (tally->nans || tally->infinities)
+    if (!audit_finish(measurement.audits[0], &error))
+        report_failure(verifier, &error);
+    else if (!read)
+        report_failure(verifier, &measurement.error);
+    else if (tally->nans || tally->infinities)
         verifier_report(verifier, "%s has %" PRIu64 " NaN and %" PRIu64 " infinite values among %" PRIu64,
                         name, tally->nans, tally->infinities, measurement.elements);
-    return !tally->nans && !tally->infinities;
 }
 
 static void count_unequal(const Measurement *measurement, void *const data[2], size_t elements, Tally *tally)
@@ -287,8 +270,10 @@ bool measure_difference(Verifier *verifier, Arena *scratch, const char *name, co
         return false;
     }
     Measurement measurement = {verifier, count_unequal, .tensors = {a, b}};
-    if (!measure(&measurement, scratch))
-        return report_failure(verifier, &measurement.error);
+    if (!measure(&measurement, scratch)) {
+        report_failure(verifier, &measurement.error);
+        return false;
+    }
     const Tally *tally = &measurement.tally;
     if (tally->unequal)
         verifier_report(verifier, "%s differs in %" PRIu64 " of %" PRIu64 " values%s%s", name, tally->unequal,

@@ -74,7 +74,7 @@ static const Recipe *select_scattered(Arena *arena, const Logical *self, const B
     const Recipe *bytes =
         scattered_bytes(arena, tensor, start, start + (uint64_t)shape_elements(&rows) * tensor->stored->size);
     bytes = logical_select(arena, logical_flat(arena, bytes, tensor->stored, &rows), &within);
-    return self->dtype == tensor->stored ? bytes : recipe_cast(arena, bytes, tensor->stored, self->dtype);
+    return recipe_cast(arena, bytes, tensor->stored, self->dtype);
 }
 
 const Logical *flat_take(Arena *arena, FlatReader *reader, const Shape *shape, const DType *dtype)
@@ -157,8 +157,7 @@ typedef struct {
 
 static const Recipe *select_view(Arena *arena, const Logical *self, const Box *box)
 {
-    const Recipe *bytes = logical_bytes(arena, ((const FlatView *)self)->range);
-    return logical_select(arena, logical_flat(arena, bytes, self->dtype, &self->shape), box);
+    return logical_select(arena, logical_reshape(arena, ((const FlatView *)self)->range, &self->shape), box);
 }
 
 const Logical *flat_view(Arena *arena, const Logical *vector, int64_t start, const Shape *shape)

@@ -7,8 +7,6 @@
  * ranks, then stages; B counts a stage's chunks. A buffer's buckets hold the rank's pieces in reverse order,
  * and none spans two buckets. Their lengths thus show which layers a chunk has, however the job divided them.
  */
-#include <inttypes.h>
-
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/dcp/order.h"
 #include "reshard/layout/megatron/optimizer.h"
@@ -165,9 +163,7 @@ static void take_state(const Unpacker *unpacker, const Param *param, BucketKey k
             pieces[rank] = flat_view(arena, bucket, slot.start, &shape);
         }
         const Logical *whole = cut_join(arena, param->cut, pieces, ranks, REPLICAS_FIRST, param->name);
-        param_add_state(arena, param,
-                        (State){.key = unpacker->keys.items[kind],
-                                {whole, arena_copy(arena, &whole, sizeof(Logical *))}});
+        param_add_state(arena, param, (State){.key = unpacker->keys.items[kind], on_one_rank(arena, whole)});
     }
 }
 

@@ -3,9 +3,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/ranks/ranks.h"
-
-/* As in {"app": {"model": ...}}. */
-enum { DEEPEST_WEIGHTS = 3 };
+#include "reshard/model/objects.h"
 
 /* Where bare weights go, since loaders of such files look there. */
 static const char BARE_KEY[] = "module";
@@ -17,11 +15,6 @@ typedef struct {
 } Plain;
 
 /* ---- Paths ---- */
-
-static bool step_is(const Object *step, const char *pattern)
-{
-    return object_text(step) && pattern_match(pattern, object_text(step), NULL);
-}
 
 static Objects copy_path(Arena *arena, const Objects *path, size_t steps)
 {
@@ -99,7 +92,7 @@ static Object *put_at(Arena *arena, Object *root, const Objects *path, Object *v
 /* Whether the steps from `at` on are "state", a parameter, and one of its values. */
 static bool is_state_at(const Model *model, const Objects *path, size_t at)
 {
-    if (at + 3 != path->count || !step_is(path->items[at], "state"))
+    if (at + 3 != path->count || !object_matches(path->items[at], "state"))
         return false;
     const char *param = object_text(path->items[at + 1]);
     const char *key = object_text(path->items[at + 2]);
@@ -110,9 +103,9 @@ static bool is_state_at(const Model *model, const Objects *path, size_t at)
 static size_t optimizer_depth(const Distributed *saved, const DcpEntry *entry)
 {
     for (size_t i = 0; i + 1 < entry->path.count; i++) {
-        if (step_is(entry->path.items[i], "(optim|optimizer|optimizers|optimizer_state_dict)"))
+        if (object_matches(entry->path.items[i], "(optim|optimizer|optimizers|optimizer_state_dict)"))
             return i + 1;
-        if (i && (step_is(entry->path.items[i], "param_groups") ||
+        if (i && (object_matches(entry->path.items[i], "param_groups") ||
                   is_state_at(&saved->checkpoint->model, &entry->path, i)))
             return i;
     }
@@ -121,8 +114,8 @@ static size_t optimizer_depth(const Distributed *saved, const DcpEntry *entry)
 
 static size_t weights_depth(const DcpEntry *entry)
 {
-    for (size_t i = 0; i + 1 < entry->path.count && i < DEEPEST_WEIGHTS; i++)
-        if (step_is(entry->path.items[i], WEIGHTS_KEYS))
+    for (size_t i = 0; i + 1 < entry->path.count && i < WEIGHTS_KEY_DEPTH; i++)
+        if (object_matches(entry->path.items[i], WEIGHTS_KEYS))
             return i + 1;
     return 0;
 }
@@ -218,9 +211,7 @@ static void read_other(Distributed *saved, Plain *plain, Object *root, const Dcp
         /* A second optimizer's state has the first's keys, so it goes by its whole path. */
         Object *key = object_string(arena, strrchr(name, '.') + 1);
         key = param_state(follows, key) ? object_string(arena, name) : key;
-        param_add_state(
-            arena, follows,
-            (State){.key = key, .value = {tensor, arena_copy(arena, &tensor, sizeof(Logical *))}});
+        param_add_state(arena, follows, (State){.key = key, .value = on_one_rank(arena, tensor)});
         loose = (Loose){holder, loose.key, NULL, follows, key};
     }
     PUSH(arena, templates->loose, loose);

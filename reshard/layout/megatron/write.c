@@ -1,7 +1,4 @@
 /* Writing Megatron-LM's files. */
-#include <sys/param.h>
-
-#include "reshard/base/pattern.h"
 #include "reshard/layout/megatron/optimizer.h"
 #include "reshard/plan/assign.h"
 

@@ -1,4 +1,5 @@
 #include "reshard/layout/pipeline/pipeline.h"
+#include "reshard/model/objects.h"
 #include "reshard/plan/taken.h"
 
 /* DeepSpeed takes engine files by their place in a list sorted as text. */
@@ -26,23 +27,10 @@ static const Recipe *build_engine_file(Arena *arena, const VirtualFile *file)
 {
     const Stage *stage = file->subject;
     Builder *builder = builder_begin(arena, file->plan, stage->origin, file->place.mp);
-    if (stage->buffer_names && object_get(builder->graph.root, "buffer_names"))
-        object_set(arena, builder->graph.root, "buffer_names", stage->buffer_names);
+    if (stage->buffer_names)
+        object_replace(arena, builder->graph.root, "buffer_names", stage->buffer_names);
     zero_put(builder, stage->optimizer);
     return builder_finish(builder);
-}
-
-static Map all_buffer_names(Arena *arena, const Pipeline *pipeline, int pp)
-{
-    Map names = {0};
-    for (int stage = 0; stage < pp; stage++) {
-        const Object *list = object_get(pipeline->stages[stage]->shards[0].graph.root, "buffer_names");
-        if (object_is_sequence(list))
-            FOR_EACH(name, list->items)
-                if (object_text(*name))
-                    map_set(arena, &names, object_text(*name), *name);
-    }
-    return names;
 }
 
 static Object *held_buffer_names(Arena *arena, const Map *buffers, const NamedParams *params)
@@ -66,7 +54,9 @@ static void add_engine_files(Plan *plan, const Pipeline *pipeline)
     const Grid *sizes = &plan->sizes;
     int source_pp = plan->model->sizes.pp;
     Split split = pipeline_split(plan, pipeline);
-    Map buffers = all_buffer_names(arena, pipeline, source_pp);
+    Map buffers = {0};
+    for (int stage = 0; stage < source_pp; stage++)
+        buffer_names_add(arena, &buffers, pipeline->stages[stage]->shards[0].graph.root);
     for (int index = 0; index < sizes->pp; index++) {
         int from = source_stage(index, sizes->pp, source_pp);
         OptimizerTarget target = {.origin = pipeline->states ? pipeline->states[from] : NULL};
