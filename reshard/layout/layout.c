@@ -51,12 +51,44 @@ static bool is_like(const char *const *patterns, size_t count, const char *name)
     return pattern_match_any(&(Strings){(const char **)patterns, count, count}, name, NULL);
 }
 
-const Writer *writer_named(const char *name)
+static const Writer *writer_named(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(writers); i++)
         if (!strcmp(writers[i]->name, name))
             return writers[i];
     refuse("ckptfs cannot write the layout %s", name);
+}
+
+const Writer *writer_for(Plan *plan, const char *name)
+{
+    const Writer *writer = writer_named(name);
+    if (plan->view.format && !writer->format)
+        refuse("%s: format= is for a view in Megatron-LM's layout; give as=megatron too, or leave it out",
+               plan->source->label);
+    for (size_t i = 0; plan->view.format && i < COUNT_OF(writers); i++)
+        if (writers[i]->format == plan->view.format)
+            writer = writers[i];
+    if (writer->joins)
+        plan->view.format = writer->format;
+    return writer;
+}
+
+void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts)
+{
+    const Catalog *catalog = site->catalog;
+    const char *layout = (catalog->own ? catalog->own : catalog->any)->layout;
+    Strings known = {0};
+    Buffer names = {0};
+    for (size_t i = 0; i < COUNT_OF(readers); i++)
+        if (!strings_contain(&known, readers[i]->name)) {
+            PUSH(arena, known, readers[i]->name);
+            buffer_printf(arena, &names, " %s", readers[i]->name);
+        }
+    if (layout && !strings_contain(&known, layout))
+        doubts_add(arena, doubts,
+                   "%s names the layout \"%s\", which no reader has, so its rules match no files; the "
+                   "layouts are:%s",
+                   site->options->source.rules, layout, names.items);
 }
 
 void layouts_find(Folder *folder)

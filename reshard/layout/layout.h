@@ -4,8 +4,11 @@
 #include "reshard/model/checkpoint.h"
 #include "reshard/plan/plan.h"
 
-/* Refuses if there is none. */
-const Writer *writer_named(const char *name);
+/* The writer of this layout, or the one that format= chooses in its place. Refuses if there is none. */
+const Writer *writer_for(Plan *plan, const char *name);
+
+/* Doubts a user's rules file that names an unknown layout. */
+void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts);
 
 /* Lets the first reader that recognises anything add its checkpoints to the folder. Opens no shard. */
 void layouts_find(Folder *folder);

@@ -7,6 +7,9 @@
 #include "reshard/options/keys.h"
 #include "reshard/store/folder.h"
 
+/* The sizes at which a job can load a layout's files as they are. */
+typedef enum { LOADS_AT_ITS_SIZES, LOADS_AT_ITS_DP, LOADS_AT_ANY_SIZE } LoadsAt;
+
 /* The code that reads one layout. Everything else about a family is data. */
 typedef struct {
     const char *name; /* as a family's "layout" names it */
@@ -19,6 +22,9 @@ typedef struct {
 
     /* The name of the writer that presents a view with no as=. If NULL, that has this reader's name. */
     const char *(*default_writer)(const Model *model, const View *view);
+
+    LoadsAt loads_at;
+    bool is_adapter; /* its files are no model without their base */
 } Reader;
 
 struct Checkpoint {

@@ -1,6 +1,5 @@
 /* Evaluating a family's facts over a model. */
 #include "reshard/model/model.h"
-#include "reshard/model/objects.h"
 
 static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evidence *evidence)
 {

@@ -1,5 +1,4 @@
 /* From one stage's pickled optimizers to whole tensors, parameter by parameter. */
-#include "reshard/model/objects.h"
 #include "reshard/optimizer/state.h"
 #include "reshard/tensor/flat.h"
 

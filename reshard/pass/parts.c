@@ -29,14 +29,17 @@ const Model *pass_unstack_experts(Arena *arena, const Model *source)
     return model;
 }
 
-/* `renames` maps patterns of names to those that they get. NULL for a name that has none. */
-static const char *rename_part(Arena *arena, const Object *renames, const char *name)
+/* `renames` maps patterns of names to those that they get. All other tensors are left out. */
+static NameMap name_map_of(Arena *arena, const Object *renames)
 {
-    Match match;
-    FOR_EACH(rename, renames->members)
-        if (pattern_match(object_text(rename->key), name, &match))
-            return pattern_fill(arena, object_text(rename->value), &match);
-    return NULL;
+    NameMap map = {0};
+    for (size_t i = 0; i <= renames->members.count; i++) {
+        const Member *rename = i < renames->members.count ? &renames->members.items[i] : NULL;
+        NameRule rule = {.name = rename ? object_text(rename->value) : NULL};
+        PUSH(arena, rule.holds, rename ? object_text(rename->key) : "*");
+        PUSH(arena, map, rule);
+    }
+    return map;
 }
 
 void take_language_model(Arena *arena, Model *model, const Family *any, Strings *notices)
@@ -54,10 +57,12 @@ void take_language_model(Arena *arena, Model *model, const Family *any, Strings 
     }
     config->content = inner;
 
+    NameMap names = name_map_of(arena, object_get(part, "names"));
+    Model whole = *model;
     Params all = model->params;
     model_clear(model);
     FOR_EACH(entry, all) {
-        const char *name = rename_part(arena, object_get(part, "names"), (*entry)->name);
+        const char *name = names_rename(arena, &names, &facts, &whole, *entry);
         Param *param = name ? model_add(arena, model, name, (*entry)->files, 1) : NULL;
         if (param) {
             param->value = (*entry)->value;

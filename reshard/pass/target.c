@@ -2,7 +2,6 @@
 #include <sys/param.h>
 
 #include "reshard/model/join.h"
-#include "reshard/model/objects.h"
 #include "reshard/model/supplied.h"
 #include "reshard/pass/canonical.h"
 #include "reshard/pass/rename.h"

@@ -74,7 +74,9 @@ typedef struct {
     /* Refuses a plan that these files cannot express; else adds its virtual files. Lays none of them out. */
     void (*add_files)(Plan *plan);
 
-    CodecUse codecs; /* those that its files have a place for, if any */
+    CodecUse codecs;   /* those that its files have a place for, if any */
+    ViewFormat format; /* the value of format= that chooses it, if any */
+    bool joins;        /* its files hold whole tensors, under names that no dialect changes */
 } Writer;
 
 /* Settles the sizes, each tensor's cut and codec, and the rewrites: all that comes before the files. */

@@ -13,11 +13,11 @@ void plan_check_codec(const Plan *plan, const Writer *writer)
     if (!codec || codec->use == writer->codecs)
         return;
     static const char *const homes[] = {
-        [CODEC_FOR_SHARDS] = "a job's shards; give mp= without as=hf or as=gguf",
+        [CODEC_FOR_SHARDS] = "a job's shards; give mp= and no as=",
         [CODEC_FOR_HF] = "a Hugging Face folder; give as=hf",
         [CODEC_FOR_GGUF] = "a GGUF file; give as=gguf",
     };
-    refuse("%s: this view's files cannot express quant=%s, which is for %s, or leave it out",
+    refuse("%s: this view's files cannot express quant=%s, which is for %s, or leave out quant=",
            plan->source->label, codec->name, homes[codec->use]);
 }
 

@@ -1,7 +1,5 @@
 #include "reshard/report/describe.h"
 
-#include "reshard/layout/peft/peft.h"
-#include "reshard/model/objects.h"
 #include "reshard/report/suggest.h"
 #include "reshard/report/survey.h"
 #include "reshard/tree/planning.h"
@@ -201,7 +199,7 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     FOR_EACH(checkpoint, survey.folder->checkpoints)
         object_append(arena, checkpoints, describe_checkpoint(arena, *checkpoint, view, !survey.problem));
     const Folder *folder = survey.folder;
-    bool is_adapter = folder->checkpoints.count && folder->checkpoints.items[0]->reader == &peft_reader;
+    bool is_adapter = folder->checkpoints.count && folder->checkpoints.items[0]->reader->is_adapter;
     bool suggests = (!refusal || is_adapter) && !site->options->has_view;
     /* as= would show the model at the root, and not the tag that is described here. */
     bool converts = suggests && !several && !survey_is_inner_model(arena, site, inspection.tag);

@@ -2,7 +2,6 @@
  */
 #include <math.h>
 
-#include "reshard/model/objects.h"
 #include "reshard/report/describe.h"
 #include "reshard/report/survey.h"
 #include "reshard/rules/expr.h"

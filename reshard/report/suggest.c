@@ -69,7 +69,7 @@ static void suggest_for_serving(Suggester *suggester)
     const Checkpoint *checkpoint = suggester->checkpoint;
     const Model *model = &checkpoint->model;
     const char *purpose = "open it in transformers";
-    if (checkpoint->reader == &peft_reader ||
+    if (checkpoint->reader->is_adapter ||
         (model->params.count && name_is_of_peft(model->params.items[0]->name))) {
         add(suggester, "merge it into its base", "lora=merge");
     } else if (checkpoint->reader == &hf_reader && !model_is_wrapped(suggester->arena, model)) {
@@ -90,7 +90,7 @@ Object *suggest_views(Arena *arena, const Checkpoint *checkpoint, bool converts)
     const Model *model = &checkpoint->model;
     if (converts)
         suggest_for_serving(&suggester);
-    if (checkpoint->reader == &peft_reader)
+    if (checkpoint->reader->is_adapter)
         return suggester.list;
     if (model->sizes.dp > 1 || (checkpoint->optimizer && !strcmp(checkpoint->optimizer, "ZeRO")))
         add_if_sound(&suggester, "resume on another number of GPUs",

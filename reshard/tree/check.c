@@ -1,13 +1,12 @@
 /* What is checked before a mount or a command starts. */
 #include "reshard/base/log.h"
-#include "reshard/layout/peft/peft.h"
 #include "reshard/tree/planning.h"
 #include "reshard/tree/tree.h"
 #include "reshard/tree/unread.h"
 
 static void announce(Arena *arena, const Checkpoint *checkpoint)
 {
-    if (checkpoint->reader == &peft_reader) {
+    if (checkpoint->reader->is_adapter) {
         log_notice(
             "%s is a PEFT adapter%s", checkpoint->folder->label,
             checkpoint->folder->site->options->view.merged_lora ? "" : "; lora=merge adds it into its base");

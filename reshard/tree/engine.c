@@ -7,6 +7,7 @@
 
 #include "reshard/base/path.h"
 #include "reshard/base/pattern.h"
+#include "reshard/layout/layout.h"
 #include "reshard/store/site.h"
 #include "reshard/tree/tree.h"
 
@@ -65,6 +66,9 @@ static void open_site(Request *request, void *source)
     char here[PATH_MAX];
     site->started_in = getcwd(here, sizeof here) ? arena_strdup(arena, here) : NULL;
     site->catalog = catalog_load(arena, site->options->source.rules, site->options->source.family);
+    Doubts doubts = {0};
+    layouts_doubt_rules(request->arena, site, &doubts);
+    doubts_raise(&doubts, site->options->source.strict);
     engine->summaries = memo_new(arena, false); /* first, since it must go last */
     engine->memo = memo_new(arena, true);
 }

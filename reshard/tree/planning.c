@@ -1,17 +1,14 @@
 #include "reshard/tree/planning.h"
 
-#include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/descriptor/descriptor.h"
-#include "reshard/layout/hf/hf.h"
 #include "reshard/layout/layout.h"
-#include "reshard/layout/megatron/megatron.h"
 #include "reshard/layout/megatron/run.h"
 #include "reshard/layout/peft/peft.h"
 #include "reshard/model/description.h"
 #include "reshard/pass/pass.h"
 #include "reshard/plan/flags.h"
 #include "reshard/plan/quantize.h"
-#include "reshard/plan/signs.h"
+#include "reshard/plan/shapes.h"
 #include "reshard/plan/taken.h"
 #include "reshard/plan/target_files.h"
 
@@ -36,7 +33,7 @@ static void convert(void *argument)
     const Converting *converting = argument;
     Plan *plan = converting->plan;
     Arena *scratch = arena_child(plan->arena);
-    plan_check_signs(plan, converting->from);
+    plan_check_shapes(plan, converting->from);
     const Model *canonical =
         pass_canonical(plan->arena, scratch, converting->from, &plan->view, &plan->doubts);
     plan->model = pass_target(plan->arena, canonical, converting->catalog, &plan->view);
@@ -78,39 +75,12 @@ static void run_target_passes(Plan *plan, const Catalog *catalog)
         unwraps = true;
     }
     if (unwraps && source->sizes.mp > 1)
-        plan_check_signs(plan, source);
+        plan_check_shapes(plan, source);
     if (unwraps)
         plan->model = converting.from =
             pass_unwrap(plan->arena, source, catalog, &plan->view, !to_hf, &plan->notices);
     if (!unwraps || !to_hf)
         convert(&converting);
-}
-
-static const Writer *writer_in_format(Plan *plan, const char *name)
-{
-    const Writer *writer = writer_named(name);
-    if (plan->view.format && writer != &megatron_writer && writer != &torch_dist_writer)
-        refuse("%s: format= is for a view in Megatron-LM's layout; give as=megatron too, or leave it out",
-               plan->source->label);
-    if (writer == &torch_dist_writer)
-        plan->view.format = VIEW_TORCH_DIST;
-    return plan->view.format == VIEW_TORCH_DIST ? &torch_dist_writer : writer;
-}
-
-/* Of all that as= writes, only Megatron's torch_dist has a place for a run's state under its params' names.
- */
-static const Run *keep_run(Plan *plan, const Checkpoint *checkpoint, const Family *target)
-{
-    const char *label = plan->source->label;
-    if (writer_named(target->layout) != &megatron_writer)
-        refuse("%s: as=%s writes no optimizer state; leave out optimizer=keep, or give as=megatron", label,
-               plan->view.as);
-    if (plan->view.format == VIEW_TORCH)
-        refuse("%s: per-rank files list optimizer state in an order that a converted model does not record; "
-               "give format=torch_dist, or leave out optimizer=keep",
-               label);
-    plan->view.format = VIEW_TORCH_DIST;
-    return run_read(plan, checkpoint);
 }
 
 /* Returns the writer of the model that they make. */
@@ -121,19 +91,19 @@ static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
     const View *view = &plan->view;
     if (*view->as) {
         const Family *target = catalog_target(plan->arena, catalog, view->as);
-        const Run *run = view->drop_optimizer ? NULL : keep_run(plan, checkpoint, target);
+        const Run *run = view->drop_optimizer ? NULL : run_read(plan, checkpoint, target);
         run_target_passes(plan, catalog);
         if (run)
             plan->model = run_resume(plan, run);
         option_take(plan, KEY_CONFIG);
-        return writer_in_format(plan, plan->model->family->layout);
+        return writer_for(plan, plan->model->family->layout);
     }
-    const Writer *writer = writer_in_format(
-        plan, reader->default_writer ? reader->default_writer(plan->source, view) : reader->name);
-    bool joins = writer == &torch_dist_writer && plan->source->sizes.mp > 1;
+    const Writer *writer =
+        writer_for(plan, reader->default_writer ? reader->default_writer(plan->source, view) : reader->name);
+    bool joins = writer->joins && plan->source->sizes.mp > 1;
     if (joins || (view->mp && view->mp != plan->source->sizes.mp))
-        plan_check_signs(plan, plan->source);
-    plan->model = writer == &torch_dist_writer ? plan->source : pass_dialect(plan->arena, plan->source, view);
+        plan_check_shapes(plan, plan->source);
+    plan->model = writer->joins ? plan->source : pass_dialect(plan->arena, plan->source, view);
     return writer;
 }
 
@@ -155,7 +125,7 @@ static void fill_plan(void *argument)
 {
     const Planning *planning = argument;
     Plan *plan = planning->plan;
-    if (planning->checkpoint->reader == &peft_reader && !plan->view.merged_lora)
+    if (planning->checkpoint->reader->is_adapter && !plan->view.merged_lora)
         peft_refuse_unmerged(plan->source->label);
     const Writer *writer = run_passes(plan, planning->checkpoint);
     plan_check_codec(plan, writer);
@@ -164,11 +134,12 @@ static void fill_plan(void *argument)
     plan_prepare(plan);
     writer->add_files(plan);
     /* Trainer leaves its final model, which is right at any size, beside the checkpoints that dp= is for. */
-    if (planning->checkpoint->reader == &hf_reader && folder_is_trainers_run(planning->checkpoint->folder))
+    if (planning->checkpoint->reader->loads_at == LOADS_AT_ANY_SIZE &&
+        folder_is_trainers_run(planning->checkpoint->folder))
         option_take(plan, KEY_DP);
     options_check_sizes(plan);
     mention_masters(plan, planning->checkpoint);
-    descriptor_add_twins(plan);
+    descriptor_add_duplicates(plan);
     if (*plan->view.as)
         plan_add_target_files(plan);
 }

@@ -58,8 +58,8 @@ static void add_plan(Arena *arena, Presentation *presentation, const Checkpoint 
     const Descriptor *descriptor = checkpoint->model.templates.descriptor;
     if (descriptor) {
         PUSH(arena, presentation->descriptors, descriptor->file);
-        FOR_EACH(twin, descriptor->twins)
-            PUSH(arena, presentation->descriptors, (*twin)->file);
+        FOR_EACH(duplicate, descriptor->duplicates)
+            PUSH(arena, presentation->descriptors, (*duplicate)->file);
     }
     PUSH(arena, presentation->plans, plan);
     FOR_EACH(file, plan->files)

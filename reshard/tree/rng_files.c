@@ -1,7 +1,6 @@
 /* Trainer and accelerate save each rank's random state in a file of its own, beside DeepSpeed's tracker or
  * FSDP's rank files. A rank that finds none goes on with other random numbers, so a view has one for each of
  * its ranks: that of a source rank, under a new name. */
-#include "reshard/layout/fsdp/fsdp.h"
 #include "reshard/tree/tree.h"
 
 typedef struct {
@@ -41,7 +40,7 @@ static int count_ranks(Arena *arena, const Folder *folder, const Kind *kind)
 static const Presentation *presentation_beside(Request *request, Scan scan)
 {
     const Presentation *own = tree_present(request, scan);
-    if (own->reader == &fsdp_reader)
+    if (own->reader && own->reader->loads_at == LOADS_AT_ITS_DP)
         return own;
     const char *tag = folder_name(scan.folder, tracker_names[TRACKER_LATEST])
                           ? tree_tracked_tag(request->arena, scan.folder)

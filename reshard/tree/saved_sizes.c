@@ -1,9 +1,7 @@
 /* Tags of a save folder that were saved at other sizes than the view's. */
 #include <errno.h>
 
-#include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/fsdp/fsdp.h"
-#include "reshard/layout/hf/hf.h"
 #include "reshard/layout/layout.h"
 #include "reshard/tree/tree.h"
 
@@ -29,9 +27,9 @@ static bool fits(const Search *search, const Checkpoint *saved)
 {
     const Grid *ours = &search->sizes;
     const Grid *theirs = &saved->model.sizes;
-    if (saved->reader == &fsdp_reader)
+    if (saved->reader->loads_at == LOADS_AT_ITS_DP)
         return ours->dp == theirs->dp;
-    return saved->reader == &hf_reader || saved->reader == &distributed_reader ||
+    return saved->reader->loads_at == LOADS_AT_ANY_SIZE ||
            (ours->mp == theirs->mp && ours->pp == theirs->pp && ours->vpp == theirs->vpp &&
             ours->ep == theirs->ep && (!search->view->dp || !saved->optimizer || ours->dp == theirs->dp));
 }
@@ -96,7 +94,7 @@ void tree_check_saved_sizes(Request *request, const char *folder)
                      .view = request->view,
                      .site = {.root = folder, .options = site->options, .catalog = site->catalog},
                      .sizes = newest->plans.items[0]->sizes};
-    search.is_fsdp = !*request->view->as && newest->folder->checkpoints.items[0]->reader == &fsdp_reader;
+    search.is_fsdp = !*request->view->as && newest->reader->loads_at == LOADS_AT_ITS_DP;
     /* The source options describe the source's family, and the job saves in the view's. */
     Options converted = {0};
     if (*request->view->as) {

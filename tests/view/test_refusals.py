@@ -169,3 +169,9 @@ def test_a_refused_export_writes_nothing(ckptfs, tmp_path):
     source, target = Gpt().save(tmp_path / "source", 4), tmp_path / "target"
     assert "mp=5" in ckptfs.run("export", source, target, *ckptfs.options(mp=5), status=1).stderr
     assert not target.exists() or not any(target.iterdir())
+
+
+def test_a_misspelt_layout_is_named(ckptfs, tmp_path):
+    (tmp_path / "rules.json").write_text('{"family": "mine", "layout": "rank"}')
+    source = Gpt(layers=1).save(tmp_path / "source", 2)
+    ckptfs.refuses(source, 'the layout "rank"', " ranks ", mp=1, rules=tmp_path / "rules.json")

@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     const Logical *rows; /* or NULL */
     Object *object;
-    int axes[2]; /* of size 1 before the tensor's own, under each name; -1 for no twin */
+    int axes[2]; /* of size 1 before the tensor's own, under each name; -1 for no alias */
     uint64_t offset;
     uint64_t lengths[2];
     const char *file;
@@ -34,7 +34,7 @@ typedef struct {
     int64_t index[MAX_STACKS];
     int64_t first_row;
     const Archive *archive;
-    bool is_twin;
+    bool is_alias;
 } Mention;
 
 struct Archives {
@@ -148,7 +148,7 @@ static void mention(Archives *archives, const EntryName *name, const Logical *li
     PUSH(arena, archives->mentions, entry);
 }
 
-void archives_add_tensor(Archives *archives, const EntryName *name, const EntryName *twin,
+void archives_add_tensor(Archives *archives, const EntryName *name, const EntryName *alias,
                          const Logical *tensor, int64_t sections)
 {
     Arena *arena = archives->plan->arena;
@@ -162,14 +162,15 @@ void archives_add_tensor(Archives *archives, const EntryName *name, const EntryN
         count = MIN(MIN(step, section - row % section), rows - row);
         const Logical *part = rows > 1 ? logical_narrow(arena, tensor, 0, row, count) : tensor;
         const Archive *archive =
-            store(archives, (Archive){part, .axes = {name->axes, twin ? twin->axes : -1}});
+            store(archives, (Archive){part, .axes = {name->axes, alias ? alias->axes : -1}});
         mention(archives, name, tensor, (Mention){.first_row = row, .archive = archive});
-        if (twin)
-            mention(archives, twin, tensor, (Mention){.first_row = row, .archive = archive, .is_twin = true});
+        if (alias)
+            mention(archives, alias, tensor,
+                    (Mention){.first_row = row, .archive = archive, .is_alias = true});
     }
 }
 
-void archives_add_object(Archives *archives, const EntryName *name, const EntryName *twin, Object *object)
+void archives_add_object(Archives *archives, const EntryName *name, const EntryName *alias, Object *object)
 {
     const Archive *archive = map_get_at(&archives->by_object, object);
     if (!archive) {
@@ -177,8 +178,8 @@ void archives_add_object(Archives *archives, const EntryName *name, const EntryN
         map_set_at(archives->plan->arena, &archives->by_object, object, (void *)archive);
     }
     mention(archives, name, NULL, (Mention){.archive = archive});
-    if (twin)
-        mention(archives, twin, NULL, (Mention){.archive = archive});
+    if (alias)
+        mention(archives, alias, NULL, (Mention){.archive = archive});
 }
 
 /* ---- The files ---- */
@@ -207,7 +208,7 @@ static DcpChunk chunk_of(Arena *arena, const Mention *entry)
 {
     const Archive *archive = entry->archive;
     DcpChunk chunk = {
-        .file = archive->file, .offset = archive->offset, .length = archive->lengths[entry->is_twin]};
+        .file = archive->file, .offset = archive->offset, .length = archive->lengths[entry->is_alias]};
     if (!archive->rows)
         return chunk;
     int axes = entry->listing->axes;

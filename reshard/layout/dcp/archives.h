@@ -19,14 +19,14 @@ typedef struct Archives Archives;
 
 Archives *archives_begin(Plan *plan);
 
-/* Adds a value under `name` and, unless that is NULL, under `twin` too; it is stored once. The names need not
- * last. A stack must get all its items, of one type and shape. No chunk spans two of its `sections`, which
- * are equal runs of rows. */
-void archives_add_tensor(Archives *archives, const EntryName *name, const EntryName *twin,
+/* Adds a value under `name` and, unless that is NULL, under `alias` too; it is stored once. The names need
+ * not last. A stack must get all its items, of one type and shape. No chunk spans two of its `sections`,
+ * which are equal runs of rows. */
+void archives_add_tensor(Archives *archives, const EntryName *name, const EntryName *alias,
                          const Logical *tensor, int64_t sections);
 
 /* The same for what Megatron calls a ShardedObject. One object may be added under many names. */
-void archives_add_object(Archives *archives, const EntryName *name, const EntryName *twin, Object *object);
+void archives_add_object(Archives *archives, const EntryName *name, const EntryName *alias, Object *object);
 
 /* Adds the files to the plan. */
 void archives_finish(Archives *archives);

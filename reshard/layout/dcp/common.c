@@ -5,7 +5,6 @@
 #include "reshard/layout/dcp/common.h"
 
 #include "reshard/layout/megatron/optimizer.h"
-#include "reshard/model/objects.h"
 #include "reshard/optimizer/verdict.h"
 #include "reshard/plan/rewrite.h"
 

@@ -241,4 +241,5 @@ static const char *default_writer(const Model *model, const View *view)
     return ranks_writer.name;
 }
 
-const Reader distributed_reader = {"distributed", find_distributed, read_distributed, default_writer};
+const Reader distributed_reader = {"distributed", find_distributed, read_distributed,
+                                   .default_writer = default_writer, .loads_at = LOADS_AT_ANY_SIZE};

@@ -3,7 +3,6 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/ranks/ranks.h"
-#include "reshard/model/objects.h"
 
 /* Where bare weights go, since loaders of such files look there. */
 static const char BARE_KEY[] = "module";

@@ -4,7 +4,6 @@
  */
 #include "reshard/format/text/yaml.h"
 #include "reshard/layout/dcp/distributed.h"
-#include "reshard/model/objects.h"
 #include "reshard/store/neighbour.h"
 
 /* Not the spelling under which rules ask whether it is there. */

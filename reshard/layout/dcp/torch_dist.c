@@ -11,7 +11,6 @@
 
 #include "reshard/base/pattern.h"
 #include "reshard/layout/dcp/distributed.h"
-#include "reshard/model/objects.h"
 #include "reshard/optimizer/verdict.h"
 #include "reshard/pass/rename.h"
 #include "reshard/tensor/tiles.h"

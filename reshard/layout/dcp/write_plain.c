@@ -15,4 +15,4 @@ static void add_plain_files(Plan *plan)
     archives_finish(archives);
 }
 
-const Writer distributed_writer = {"distributed", add_plain_files, CODEC_FOR_SHARDS};
+const Writer distributed_writer = {"distributed", add_plain_files, .codecs = CODEC_FOR_SHARDS};

@@ -98,11 +98,11 @@ static void add_value(const Writing *writing, const char *prefix, const char *ke
     bool is_stacked = writing->stacks_layers && pattern_match_any(&writing->family->layers, key, NULL);
     EntryName name = entry_name(writing, prefix, key, is_stacked);
     EntryName numbered = entry_name(writing, prefix, key, false);
-    const EntryName *twin = is_stacked && writing->numbers_layers ? &numbered : NULL;
+    const EntryName *alias = is_stacked && writing->numbers_layers ? &numbered : NULL;
     if (tensor)
-        archives_add_tensor(writing->archives, &name, twin, tensor, count_halves(param));
+        archives_add_tensor(writing->archives, &name, alias, tensor, count_halves(param));
     else
-        archives_add_object(writing->archives, &name, twin, object);
+        archives_add_object(writing->archives, &name, alias, object);
     arena_clear(writing->scratch);
 }
 
@@ -191,4 +191,5 @@ static void add_torch_dist_files(Plan *plan)
     run_config_add(plan, common.has_optimizer);
 }
 
-const Writer torch_dist_writer = {"torch_dist", add_torch_dist_files, CODEC_FOR_SHARDS};
+const Writer torch_dist_writer = {"torch_dist", add_torch_dist_files, .codecs = CODEC_FOR_SHARDS,
+                                  .format = VIEW_TORCH_DIST, .joins = true};

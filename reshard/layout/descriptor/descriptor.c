@@ -154,5 +154,5 @@ void descriptor_add(Folder *folder, Descriptor **first, const char *home, const 
             "%s and %s both describe %s, but differ in their %s; give the right one as the source, or move "
             "the other away",
             (*first)->file, found->file, folder->label, subject);
-    PUSH(folder->arena, (*first)->twins, found);
+    PUSH(folder->arena, (*first)->duplicates, found);
 }

@@ -19,14 +19,14 @@ struct Descriptor {
     Strings shards; /* in the order listed, ranks first; relative to that folder, or absolute */
     Strings whole;  /* likewise, the files that are not cut */
 
-    VECTOR(const Descriptor *) twins; /* further files that describe the same checkpoint */
+    VECTOR(const Descriptor *) duplicates; /* further files that describe the same checkpoint */
 };
 
 /* ---- Finding ---- */
 
 /* The descriptor that is the source, or else one that lists files of this folder. It may lie in the folder or
  * in any above it within the source; failing that, up to two folders above it outside the source. NULL if
- * there is none. Of several, the first has the others as twins; refuses if they disagree. */
+ * there is none. Of several, the first has the others as duplicates; refuses if they disagree. */
 const Descriptor *descriptor_find(Folder *folder);
 
 /* Once the folder's checkpoints are read: refuses, or adds a doubt, for each file that is or may be a
@@ -41,7 +41,7 @@ const char *descriptor_subfolder(Arena *arena, const Folder *folder, const char 
 /* The absolute path of the first file that a descriptor in the folder `home` lists. It may not exist. */
 const char *descriptor_first_shard(Arena *arena, const Site *site, const char *home, const Object *json);
 
-/* Reads `file`, which lies in `home`, as the folder's first descriptor or as a twin of that. */
+/* Reads `file`, which lies in `home`, as the folder's first descriptor or as a duplicate of that. */
 void descriptor_add(Folder *folder, Descriptor **first, const char *home, const char *file);
 
 /* The descriptor of a view whose files have these absolute paths. `whole` may be NULL for "Megatron". */
@@ -49,4 +49,4 @@ Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Str
                            const Strings *whole, int mp);
 
 /* Once the plan has the first descriptor, adds the others of the same checkpoint. */
-void descriptor_add_twins(Plan *plan);
+void descriptor_add_duplicates(Plan *plan);

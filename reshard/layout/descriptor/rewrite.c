@@ -1,7 +1,6 @@
 /* A view's descriptors, which lead to its own files. */
 #include "reshard/plan/rewrite.h"
 #include "reshard/layout/descriptor/descriptor.h"
-#include "reshard/model/objects.h"
 
 static Object *list_paths(Arena *arena, const Strings *paths, bool bare)
 {
@@ -44,23 +43,23 @@ static Strings absolute_paths(Arena *arena, const Object *json, const Object *li
     return paths;
 }
 
-/* A twin's copy for the same view, given the first descriptor as `rewritten` for it. */
-static Object *rewrite_twin(Arena *arena, const Descriptor *twin, const Object *rewritten, int mp)
+/* A duplicate's copy for the same view, given the first descriptor as `rewritten` for it. */
+static Object *rewrite_duplicate(Arena *arena, const Descriptor *duplicate, const Object *rewritten, int mp)
 {
     const Object *lists = object_get(rewritten, "checkpoints");
-    const Object *cut = twin->shards.count ? lists : NULL;
-    const Object *uncut = twin->whole.count ? lists : NULL;
+    const Object *cut = duplicate->shards.count ? lists : NULL;
+    const Object *uncut = duplicate->whole.count ? lists : NULL;
     bool is_split = object_is_mapping(lists);
     Strings shards = absolute_paths(arena, rewritten, is_split ? object_get(lists, "tp") : cut);
     Strings whole = absolute_paths(arena, rewritten, is_split && uncut ? object_get(lists, "non_tp") : uncut);
 
-    Object *json = descriptor_rewrite(arena, twin, &shards, &whole, mp);
+    Object *json = descriptor_rewrite(arena, duplicate, &shards, &whole, mp);
     if (object_get(rewritten, "dtype"))
         object_set(arena, json, "dtype", object_get(rewritten, "dtype"));
     return json;
 }
 
-void descriptor_add_twins(Plan *plan)
+void descriptor_add_duplicates(Plan *plan)
 {
     const Descriptor *descriptor = plan->model->templates.descriptor;
     const Object *rewritten = NULL;
@@ -69,7 +68,8 @@ void descriptor_add_twins(Plan *plan)
             rewritten = file->subject;
     if (!rewritten)
         return;
-    FOR_EACH(twin, descriptor->twins)
-        plan_add_json(plan, (*twin)->file, rewrite_twin(plan->arena, *twin, rewritten, plan->sizes.mp),
-                      (*twin)->file);
+    FOR_EACH(duplicate, descriptor->duplicates)
+        plan_add_json(plan, (*duplicate)->file,
+                      rewrite_duplicate(plan->arena, *duplicate, rewritten, plan->sizes.mp),
+                      (*duplicate)->file);
 }

@@ -3,7 +3,6 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/hf/hf.h"
 #include "reshard/layout/ranks/ranks.h"
-#include "reshard/model/objects.h"
 #include "reshard/store/names.h"
 
 static const char *name_in(const Folder *folder)
@@ -79,4 +78,4 @@ static const char *default_writer(const Model *model, const View *view)
                                                                                    : ranks_writer.name;
 }
 
-const Reader file_reader = {"file", find_file, read_file, default_writer};
+const Reader file_reader = {"file", find_file, read_file, .default_writer = default_writer};

@@ -80,4 +80,5 @@ static const char *default_writer(const Model *model, const View *view)
     return fsdp_writer.name;
 }
 
-const Reader fsdp_reader = {"fsdp", find_fsdp, read_fsdp, default_writer};
+const Reader fsdp_reader = {"fsdp", find_fsdp, read_fsdp, .default_writer = default_writer,
+                            .loads_at = LOADS_AT_ITS_DP};

@@ -207,4 +207,4 @@ static void add_rank_files(Plan *plan)
     add_kind(plan, &saved->files[FILES_EXTRA], NULL);
 }
 
-const Writer fsdp_writer = {"fsdp", add_rank_files, CODEC_FOR_SHARDS};
+const Writer fsdp_writer = {"fsdp", add_rank_files, .codecs = CODEC_FOR_SHARDS};

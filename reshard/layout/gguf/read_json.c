@@ -4,7 +4,6 @@
  * So the file's steps must equal those of one of the target's `$tokenizers`. */
 #include "reshard/format/text/json.h"
 #include "reshard/layout/gguf/tokenizer.h"
-#include "reshard/model/objects.h"
 
 /* ---- Its steps ---- */
 

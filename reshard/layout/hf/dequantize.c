@@ -3,7 +3,6 @@
 
 #include "reshard/format/bytes.h"
 #include "reshard/layout/hf/hf.h"
-#include "reshard/model/objects.h"
 #include "reshard/model/supplied.h"
 #include "reshard/store/neighbour.h"
 #include "reshard/tensor/reorder.h"

@@ -157,6 +157,10 @@ void hf_plan_quantization(Plan *plan)
                plan->model->label, codec->name);
     choose_weights(plan);
     facts_give(&plan->facts, "$quant", object_string(arena, codec->name));
+    facts_give_count(&plan->facts, "$quant_bits", 8 / codec->values_per_byte);
+    facts_give(&plan->facts, "$quant_is_packed", object_bool(arena, codec->scheme == KERNEL_PACKED));
+    facts_give_count(&plan->facts, "$block_rows", codec->block[ROWS]);
+    facts_give_count(&plan->facts, "$block_columns", codec->block[COLUMNS]);
     facts_give(&plan->facts, "$unquantized", list_unquantized(plan));
     facts_give_count(&plan->facts, "$group_size", plan->codec_options.group_size);
     Object *block = object_container(arena, OBJECT_DICT);

@@ -188,4 +188,5 @@ static const char *default_writer(const Model *model, const View *view)
     return view->mp > (view_has_codec_for(view, CODEC_FOR_HF) ? 1 : 0) ? ranks_writer.name : hf_writer.name;
 }
 
-const Reader hf_reader = {"hf", find_hf, read_hf, default_writer};
+const Reader hf_reader = {"hf", find_hf, read_hf, .default_writer = default_writer,
+                          .loads_at = LOADS_AT_ANY_SIZE};

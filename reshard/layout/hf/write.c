@@ -1,6 +1,5 @@
 #include "reshard/format/safetensors.h"
 #include "reshard/layout/hf/hf.h"
-#include "reshard/model/objects.h"
 #include "reshard/plan/quantize.h"
 #include "reshard/plan/rewrite.h"
 
@@ -103,4 +102,4 @@ static void add_safetensors(Plan *plan)
         plan_add_json(plan, "model.safetensors.index.json", index, NULL);
 }
 
-const Writer hf_writer = {"hf", add_safetensors, CODEC_FOR_HF};
+const Writer hf_writer = {"hf", add_safetensors, .codecs = CODEC_FOR_HF};

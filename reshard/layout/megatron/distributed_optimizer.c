@@ -121,8 +121,9 @@ static const Recipe *buffer_bytes(const Joiner *joiner, int rank, int index, int
         joiner->distributed->types = buffer->key;
     if (!flat || flat->dtype != FLOAT32 || flat->flags || !object_is_mapping(buffer->value) ||
         buffer->value->members.count != KINDS + 1 || !object_equal(buffer->key, joiner->distributed->types))
-        refuse("%s does not hold one buffer of Adam's state for each chunk, so its order is not known",
-               joiner->set->names[rank]);
+        refuse(
+            "%s does not hold one buffer of Adam's state for each virtual stage, so its order is not known",
+            joiner->set->names[rank]);
     if (flat->shape.axes != 1 || flat->shape.size[0] != elements)
         refuse("%s names no tensor, and has a buffer of %" PRId64
                " elements where its `args` call for %" PRId64
@@ -214,7 +215,7 @@ static void join_part(const Joiner *joiner, int stage, int expert_rank)
         index += params.count > 0;
     }
     if (index && object_at(buffers_of(joiner, 0), index))
-        refuse("%s has more buffers than its stage has chunks, so its order is not known",
+        refuse("%s has more buffers than its rank has virtual stages, so its order is not known",
                joiner->set->names[0]);
 }
 

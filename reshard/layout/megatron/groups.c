@@ -1,7 +1,6 @@
 /* The parameter groups of Megatron-LM's optimizers. Its loader takes them by position, so a view must list
  * them as the job would. */
 #include "reshard/layout/megatron/optimizer.h"
-#include "reshard/model/objects.h"
 
 static const char *const master_keys[] = {"fp32_from_fp16_params", "fp32_from_fp16"};
 

@@ -6,7 +6,6 @@
 
 #include "reshard/format/words.h"
 #include "reshard/layout/megatron/optimizer.h"
-#include "reshard/model/objects.h"
 #include "reshard/optimizer/state.h"
 #include "reshard/store/neighbour.h"
 
@@ -191,8 +190,24 @@ static void check_adamw(const Run *run)
     }
 }
 
-const Run *run_read(Plan *plan, const Checkpoint *checkpoint)
+/* Of all that as= writes, only Megatron's torch_dist has a place for a run's state under its params' names.
+ */
+static void choose_format(Plan *plan, const Family *target)
 {
+    const char *label = plan->source->label;
+    if (!family_has_layout(target, megatron_writer.name))
+        refuse("%s: as=%s writes no optimizer state; leave out optimizer=keep, or give as=megatron", label,
+               plan->view.as);
+    if (plan->view.format == VIEW_TORCH)
+        refuse("%s: per-rank files list optimizer state in an order that a converted model does not record; "
+               "give format=torch_dist, or leave out optimizer=keep",
+               label);
+    plan->view.format = VIEW_TORCH_DIST;
+}
+
+const Run *run_read(Plan *plan, const Checkpoint *checkpoint, const Family *target)
+{
+    choose_format(plan, target);
     Arena *arena = plan->arena;
     const Model *source = plan->source;
     Run *run = NEW(arena, Run);

@@ -15,8 +15,8 @@ typedef struct Run Run;
 /* For the scan. Opens the file in which recent jobs keep their counts, if it is there. */
 void run_open(Checkpoint *checkpoint);
 
-/* Refuses unless a job would go on as the source's did. */
-const Run *run_read(Plan *plan, const Checkpoint *checkpoint);
+/* Refuses unless a job would go on as the source's did. Sets the view's format. */
+const Run *run_read(Plan *plan, const Checkpoint *checkpoint, const Family *target);
 
 /* The plan's converted model, as a job would have saved it at that point of the run. Sets the plan's tag.
  * Refuses unless every parameter has Adam's state. */

@@ -108,4 +108,5 @@ static void add_megatron_files(Plan *plan)
             add_shards(plan, plan_contents(plan, &stages, chunks, place), place);
 }
 
-const Writer megatron_writer = {"megatron", add_megatron_files, CODEC_FOR_SHARDS};
+const Writer megatron_writer = {"megatron", add_megatron_files, .codecs = CODEC_FOR_SHARDS,
+                                .format = VIEW_TORCH};

@@ -6,7 +6,6 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/peft/module_values.h"
 #include "reshard/layout/peft/peft.h"
-#include "reshard/model/objects.h"
 
 /* Any other setting must be off. */
 static const char *const allowed[] = {

@@ -6,7 +6,6 @@
  */
 #include "reshard/base/pattern.h"
 #include "reshard/layout/peft/merging.h"
-#include "reshard/model/objects.h"
 
 static const char TIES[] = "tie_word_embeddings";
 static const char VOCABULARY[] = "vocab_size";

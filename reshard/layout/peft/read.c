@@ -93,4 +93,4 @@ static void read_adapter(Checkpoint *checkpoint)
         folder_claim(folder, FSDP_WHOLE_FILE);
 }
 
-const Reader peft_reader = {"peft", find_adapter, read_adapter, NULL};
+const Reader peft_reader = {"peft", find_adapter, read_adapter, .is_adapter = true};

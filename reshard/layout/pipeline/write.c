@@ -1,5 +1,4 @@
 #include "reshard/layout/pipeline/pipeline.h"
-#include "reshard/model/objects.h"
 #include "reshard/plan/taken.h"
 
 /* DeepSpeed takes engine files by their place in a list sorted as text. */
@@ -98,4 +97,4 @@ static void add_pipeline_files(Plan *plan)
         add_engine_files(plan, pipeline);
 }
 
-const Writer pipeline_writer = {"pipeline", add_pipeline_files, CODEC_FOR_SHARDS};
+const Writer pipeline_writer = {"pipeline", add_pipeline_files, .codecs = CODEC_FOR_SHARDS};

@@ -124,6 +124,6 @@ static void add_inference_files(Plan *plan)
     plan_add_json(plan, descriptor->file, json, descriptor->file);
 }
 
-const Writer inference_writer = {"inference", add_inference_files, CODEC_FOR_SHARDS};
+const Writer inference_writer = {"inference", add_inference_files, .codecs = CODEC_FOR_SHARDS};
 
 const Reader inference_reader = {.name = "inference", .find = find_inference, .read = read_inference};

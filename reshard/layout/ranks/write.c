@@ -119,4 +119,4 @@ static void add_rank_files(Plan *plan)
                       descriptor->file);
 }
 
-const Writer ranks_writer = {"ranks", add_rank_files, CODEC_FOR_SHARDS};
+const Writer ranks_writer = {"ranks", add_rank_files, .codecs = CODEC_FOR_SHARDS};

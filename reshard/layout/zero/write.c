@@ -1,6 +1,5 @@
 /* A view's ZeRO files, and the keys of its model files that describe them. */
 #include "reshard/layout/zero/zero.h"
-#include "reshard/model/objects.h"
 #include "reshard/optimizer/state.h"
 #include "reshard/plan/taken.h"
 #include "reshard/tensor/flat.h"

@@ -208,4 +208,4 @@ static const char *default_writer(const Model *model, const View *view)
 }
 
 /* Its families are those of the ordinary files, whose name it therefore shares. */
-const Reader zero3_reader = {"ranks", find_zero3, read_zero3, default_writer};
+const Reader zero3_reader = {"ranks", find_zero3, read_zero3, .default_writer = default_writer};

@@ -76,4 +76,4 @@ static void add_zero3_files(Plan *plan)
                                          .rank = arena_printf(arena, "mp=%d,dp=%d", rank, dp)});
 }
 
-const Writer zero3_writer = {"zero3", add_zero3_files, CODEC_FOR_SHARDS};
+const Writer zero3_writer = {"zero3", add_zero3_files, .codecs = CODEC_FOR_SHARDS};

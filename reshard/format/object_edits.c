@@ -1,6 +1,6 @@
-#include "reshard/model/objects.h"
-
+/* What readers and writers often do with the objects of templates and configuration files. */
 #include "reshard/base/pattern.h"
+#include "reshard/format/object.h"
 
 bool object_matches(const Object *object, const char *pattern)
 {

@@ -6,4 +6,4 @@
 #include "reshard/plan/plan.h"
 
 /* Checks each tensor's shape against its rule's, and adds the family's doubts. */
-void plan_check_signs(Plan *plan, const Model *source);
+void plan_check_shapes(Plan *plan, const Model *source);

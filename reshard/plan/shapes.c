@@ -1,4 +1,4 @@
-#include "reshard/plan/signs.h"
+#include "reshard/plan/shapes.h"
 
 #include <inttypes.h>
 
@@ -107,7 +107,7 @@ static bool is_settled(const Plan *plan, const char *name)
            (options_given(plan->options, name) || strings_contain(&plan->source->family->users_facts, name));
 }
 
-void plan_check_signs(Plan *plan, const Model *source)
+void plan_check_shapes(Plan *plan, const Model *source)
 {
     Arena *scratch = arena_child(plan->arena);
     Facts facts = model_facts(scratch, source);
