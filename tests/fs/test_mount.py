@@ -63,7 +63,7 @@ def test_control_files_are_reachable_but_unlisted(ckptfs, source):
     assert sorted(os.listdir(mount)) == [TAG, "latest"]
     assert sorted(os.listdir(mount / ".ckptfs")) == ["errors", "stats.json"]
     assert not (mount / TAG / ".ckptfs").exists()
-    counters = {"bytes_served", "bytes_computed", "bytes_hashed", "source_bytes_read"}
+    counters = {"bytes_served", "bytes_computed", "bytes_hashed", "source_bytes_read", "plans_made", "files_laid_out"}
     assert set(mount.stats()) == counters | {"cache_hits", "cache_misses", "cache_bytes", "device"}
     assert mount.stats()["device"] == "cpu" and mount.stats()["bytes_served"] == 0
     assert len((mount / SHARD).read_bytes()) == mount.stats()["bytes_served"]
