@@ -86,7 +86,7 @@ void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts)
         }
     if (layout && !strings_contain(&known, layout))
         doubts_add(arena, doubts,
-                   "%s names the layout \"%s\", which no reader has, so its rules match no files; the "
+                   "%s names the layout \"%s\", which no reader has; the "
                    "layouts are:%s",
                    site->options->source.rules, layout, names.items);
 }

@@ -13,6 +13,7 @@ typedef struct {
     Strings excluded;       /* absolute paths that are never touched */
     const Options *options;
     const Catalog *catalog;
+    struct Answers *answers; /* for whoever searches the whole source; may be NULL */
 } Site;
 
 typedef struct Resolved {

@@ -65,6 +65,7 @@ static void open_site(Request *request, void *source)
     site->root = engine->location = real_path(arena, name ? path_parent(arena, source) : source);
     char here[PATH_MAX];
     site->started_in = getcwd(here, sizeof here) ? arena_strdup(arena, here) : NULL;
+    site->answers = &engine->answers;
     site->catalog = catalog_load(arena, site->options->source.rules, site->options->source.family);
     Doubts doubts = {0};
     layouts_doubt_rules(request->arena, site, &doubts);
@@ -77,7 +78,8 @@ Engine *engine_open(const char *source, const Options *options, Error *error)
 {
     Engine *engine = calloc(1, sizeof *engine);
     if (engine)
-        *engine = (Engine){.arena = arena_new(), .site.options = options};
+        *engine = (Engine){
+            .arena = arena_new(), .site.options = options, .answers.lock = PTHREAD_MUTEX_INITIALIZER};
     if (!engine || !engine->arena)
         error_set(error, ENOMEM, "out of memory");
     else if (request_run(engine, NULL, open_site, (void *)source, error))

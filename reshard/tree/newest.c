@@ -178,16 +178,41 @@ static bool probe_with(void (*find)(void *), const Folder *folder, bool fallback
     return probe.found;
 }
 
+/* Searching for each of many folders would make a listing quadratic. So an answer lasts while the root is
+ * unchanged, for a second and ten times as long as it took. */
+static bool probe_seldom(void (*find)(void *), const Folder *folder, bool fallback)
+{
+    Answers *answers = folder->site->answers;
+    struct stat root;
+    if (!answers || !*folder->relative || stat(folder->site->root, &root))
+        return probe_with(find, folder, fallback);
+    struct Answer *kept = find == find_known ? &answers->known : &answers->other_kind;
+    pthread_mutex_lock(&answers->lock);
+    struct Answer answer = *kept;
+    pthread_mutex_unlock(&answers->lock);
+    int64_t start = tree_milliseconds();
+    if (start < answer.until && answer.changed.tv_sec == root.st_ctim.tv_sec &&
+        answer.changed.tv_nsec == root.st_ctim.tv_nsec)
+        return answer.found;
+
+    answer = (struct Answer){probe_with(find, folder, fallback), .changed = root.st_ctim};
+    answer.until = start + TRUST_MILLISECONDS + 10 * (tree_milliseconds() - start);
+    pthread_mutex_lock(&answers->lock);
+    *kept = answer;
+    pthread_mutex_unlock(&answers->lock);
+    return answer.found;
+}
+
 void tree_set_needs(Folder *folder, const View *view)
 {
     folder->needs = needs_of_view(view);
     if (!folder->site->file && fsdp_is_in(folder))
-        folder->needs.any_model = !probe_with(find_other_kind, folder, false);
+        folder->needs.any_model = !probe_seldom(find_other_kind, folder, false);
     else if (!*folder->relative && *view->as && folder_is_trainers_run(folder))
         folder->needs.any_model = true;
     else if (!folder->needs.any_model &&
              (folder->site->file || is_model(folder) || folder_name(folder, FSDP_WHOLE_FILE)))
-        folder->needs.any_model = !probe_with(find_known, folder, true);
+        folder->needs.any_model = !probe_seldom(find_known, folder, true);
 }
 
 const char *tree_newest_child(Arena *arena, const Folder *folder)

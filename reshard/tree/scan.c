@@ -12,7 +12,6 @@ enum {
     /* Looking at every file of a larger folder on each look-up would make `ls -l` quadratic. */
     SMALL_FOLDER = 64,
     MANY_SOURCES = 256, /* and with so many, so would doing that on each open */
-    TRUST_MILLISECONDS = 1000,
 };
 
 typedef struct {
@@ -32,15 +31,15 @@ typedef struct {
     const char *key;
 } Order;
 
-static int64_t milliseconds(void)
+int64_t tree_milliseconds(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-/* Opens no shard. `found` gets a digest of the result, which also depends on other folders: on a descriptor
- * above this one, and on whether the source has a model that some family knows. */
+/* The first half of a scan. `found` gets a digest of the result, which also depends on other folders: on a
+ * descriptor above this one, and on whether the source has a model that some family knows. */
 static Folder *find_checkpoints(Arena *arena, const Order *order, uint64_t *found)
 {
     Folder *folder =
@@ -62,7 +61,7 @@ static void *make_scan(Arena *arena, void *context)
     scanned->folder = folder;
     scanned->key = arena_strdup(arena, order->key);
     scanned->changed = order->resolved->stat.st_ctim;
-    scanned->checked = milliseconds();
+    scanned->checked = tree_milliseconds();
     return scanned;
 }
 
@@ -73,7 +72,7 @@ static bool scan_is_current(Item *scan)
         item_forget(scan);
         return false;
     }
-    scanned->checked = milliseconds();
+    scanned->checked = tree_milliseconds();
     return true;
 }
 
@@ -81,7 +80,7 @@ bool scan_is_current_to_open(Item *scan)
 {
     const Scanned *scanned = item_value(scan);
     return (scanned->folder->sources.count > MANY_SOURCES &&
-            milliseconds() - scanned->checked < TRUST_MILLISECONDS) ||
+            tree_milliseconds() - scanned->checked < TRUST_MILLISECONDS) ||
            scan_is_current(scan);
 }
 
@@ -90,7 +89,7 @@ static bool is_trusted(const Scanned *scanned, const struct stat *now)
     const Folder *folder = scanned->folder;
     return (folder->names.count > SMALL_FOLDER ||
             folder->sources.count + folder->marks.count > MANY_SOURCES) &&
-           milliseconds() - scanned->checked < TRUST_MILLISECONDS &&
+           tree_milliseconds() - scanned->checked < TRUST_MILLISECONDS &&
            now->st_ctim.tv_sec == scanned->changed.tv_sec && now->st_ctim.tv_nsec == scanned->changed.tv_nsec;
 }
 
@@ -149,12 +148,12 @@ void scan_leave_summary(Engine *engine, Item *scan, const char *view, const Pres
 static bool is_found_again(Item *summary, const Order *order)
 {
     Scanned *scanned = item_value(summary);
-    if (milliseconds() - scanned->found_again < TRUST_MILLISECONDS)
+    if (tree_milliseconds() - scanned->found_again < TRUST_MILLISECONDS)
         return true;
     uint64_t found;
     find_checkpoints(order->request->arena, order, &found);
     if (found == scanned->found)
-        scanned->found_again = milliseconds();
+        scanned->found_again = tree_milliseconds();
     return found == scanned->found;
 }
 

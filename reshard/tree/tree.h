@@ -8,17 +8,34 @@
  */
 #pragma once
 
+#include <pthread.h>
+
 #include "reshard/base/memo.h"
 #include "reshard/model/checkpoint.h"
 #include "reshard/plan/target_files.h"
 #include "reshard/store/names.h"
 #include "reshard/tree/engine.h"
 
+/* Recent results of searching the whole source, which each of its folders may ask for. */
+typedef struct Answers {
+    pthread_mutex_t lock;
+    struct Answer {
+        bool found;
+        int64_t until;           /* in tree_milliseconds() */
+        struct timespec changed; /* the root's own time, before the search */
+    } known, other_kind;
+} Answers;
+
+/* For so long, what is costly to check is taken to be unchanged. */
+enum { TRUST_MILLISECONDS = 1000 };
+int64_t tree_milliseconds(void);
+
 struct Engine {
     Arena *arena;
     Site site;
     Memo *memo;
     Memo *summaries;
+    Answers answers;
     const char *location;
     bool location_is_named;
 };

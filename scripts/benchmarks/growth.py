@@ -84,6 +84,15 @@ def save_tags(root: Path, count: int) -> None:
     (root / "latest").write_text(f"global_step{count - 1}")
 
 
+def save_unknown_models(root: Path, count: int) -> None:
+    """As Trainer saves a model that no family knows."""
+    for step in range(count):
+        folder = root / f"checkpoint-{step}"
+        folder.mkdir()
+        (folder / "config.json").write_text('{"model_type": "novel"}')
+        torch.save({"weight": torch.ones(HIDDEN, HIDDEN)}, folder / "pytorch_model.bin")
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -97,6 +106,7 @@ CASES = [
     Case("96,000 tensors into one file", save_experts, 400, {"mp": 1, "ep": 1}),
     Case("200,000 chunks to mp=2", save_chunks, 400, {"mp": 2, "family": "deepspeed"}),
     Case("5,000 tags, mp=2 to 1", save_tags, 5000, {"mp": 1, "heads": 4}),
+    Case("2,000 tags of an unknown model, to bf16", save_unknown_models, 2000, {"dtype": "bf16"}),
 ]
 
 
