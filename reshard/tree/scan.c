@@ -1,10 +1,12 @@
 /* Getting the current scan of a folder. */
 #include <errno.h>
+#include <stdio.h>
 #include <time.h>
 
 #include "reshard/layout/hf/hf.h"
 #include "reshard/layout/layout.h"
 #include "reshard/layout/peft/peft.h"
+#include "reshard/tree/steps.h"
 #include "reshard/tree/tree.h"
 
 enum {
@@ -14,6 +16,14 @@ enum {
     MANY_SOURCES = 256, /* and with so many, so would doing that on each open */
 };
 
+/* What a search for a folder's newest tag found last. */
+typedef struct {
+    pthread_mutex_t lock;
+    int64_t until;
+    bool is_found;
+    char path[PATH_MAX];
+} Newest;
+
 typedef struct {
     const Folder *folder;
     const Presentation *summary; /* or NULL */
@@ -22,6 +32,7 @@ typedef struct {
     struct timespec changed; /* the folder's own time, before it was listed */
     atomic_int_fast64_t checked;
     atomic_int_fast64_t found_again; /* when, for a summary */
+    Newest *newest;                  /* NULL for a small folder */
 } Scanned;
 
 typedef struct {
@@ -59,6 +70,10 @@ static void *make_scan(Arena *arena, void *context)
     Folder *folder = find_checkpoints(arena, order, &scanned->found);
     layouts_read(folder);
     scanned->folder = folder;
+    if (folder->names.count > SMALL_FOLDER && !folder->checkpoints.count) {
+        scanned->newest = NEW(arena, Newest);
+        pthread_mutex_init(&scanned->newest->lock, NULL);
+    }
     scanned->key = arena_strdup(arena, order->key);
     scanned->changed = order->resolved->stat.st_ctim;
     scanned->checked = tree_milliseconds();
@@ -211,6 +226,37 @@ Scan tree_descend(Request *request, Scan parent, const char *name)
 Scan tree_scan(Request *request, const char *relative)
 {
     return scan_folder(request, request->engine->site.root, relative, relative);
+}
+
+static const char *find_newest_tag(Arena *arena, const Folder *folder)
+{
+    const char *path = tree_newest_tag(arena, folder);
+    if (path)
+        step_require_one_model(arena, folder, path);
+    return path;
+}
+
+const char *scan_newest_tag(const Request *request, Scan scan)
+{
+    Newest *newest = ((const Scanned *)item_value(scan.item))->newest;
+    if (!newest)
+        return find_newest_tag(request->arena, scan.folder);
+    char last[PATH_MAX];
+    pthread_mutex_lock(&newest->lock);
+    bool is_recent = tree_milliseconds() < newest->until;
+    bool is_found = newest->is_found;
+    memcpy(last, newest->path, strlen(newest->path) + 1);
+    pthread_mutex_unlock(&newest->lock);
+    if (request->takes_summaries && is_recent)
+        return is_found ? arena_strdup(request->arena, last) : NULL;
+
+    const char *path = find_newest_tag(request->arena, scan.folder);
+    pthread_mutex_lock(&newest->lock);
+    newest->until = tree_milliseconds() + TRUST_MILLISECONDS;
+    newest->is_found = path;
+    snprintf(newest->path, sizeof newest->path, "%s", path ? path : "");
+    pthread_mutex_unlock(&newest->lock);
+    return path;
 }
 
 /* `newest` is where the search from `root` ended. */

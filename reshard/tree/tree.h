@@ -45,7 +45,7 @@ typedef struct {
     Engine *engine;
     Arena *arena;
     const View *view;
-    bool takes_summaries; /* in place of scans and presentations */
+    bool takes_summaries; /* in place of scans and presentations; for `readdir` and `stat`, which may lag */
 } Request;
 
 /* Runs `work` with a new request. A NULL view is the source's own, without the optimizer. */
@@ -85,6 +85,10 @@ const char *tree_newest_child(Arena *arena, const Folder *folder);
 
 /* The same, but never a model that lies inside another, as a draft or a vision tower does. */
 const char *tree_newest_tag(Arena *arena, const Folder *folder);
+
+/* tree_newest_tag() of a scan; refuses a step with several models. In a large folder, a request that takes
+ * summaries gets an answer of up to a second ago. */
+const char *scan_newest_tag(const Request *request, Scan scan);
 
 /* The tag that the folder's tracker names, or NULL if it has none. Refuses if there is no such tag. */
 const char *tree_tracked_tag(Arena *arena, const Folder *folder);

@@ -3,7 +3,6 @@
 #include <errno.h>
 
 #include "reshard/layout/descriptor/descriptor.h"
-#include "reshard/tree/steps.h"
 #include "reshard/tree/tree.h"
 
 /* A converted checkpoint brings its own tracker or configuration, so a job could not find it in a tag: the
@@ -14,11 +13,9 @@ const Presentation *tree_shown_in(Request *request, Scan scan)
     bool leads_to_tags = !*folder->relative;
     if (!*request->view->as || folder->checkpoints.count || scan.summary)
         return tree_present(request, scan);
-    FOR_EACH(name, folder->names)
-        leads_to_tags |= is_tracker_name(name->name);
-    const char *newest = leads_to_tags ? tree_newest_tag(request->arena, folder) : NULL;
-    if (newest)
-        step_require_one_model(request->arena, folder, newest);
+    for (int tracker = 0; tracker < TRACKER_COUNT; tracker++)
+        leads_to_tags |= folder_name(folder, tracker_names[tracker]) != NULL;
+    const char *newest = leads_to_tags ? scan_newest_tag(request, scan) : NULL;
     return tree_present(request, newest ? tree_descend(request, scan, newest) : scan);
 }
 

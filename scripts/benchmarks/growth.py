@@ -106,7 +106,7 @@ CASES = [
     Case("96,000 tensors into one file", save_experts, 400, {"mp": 1, "ep": 1}),
     Case("200,000 chunks to mp=2", save_chunks, 400, {"mp": 2, "family": "deepspeed"}),
     Case("5,000 tags, mp=2 to 1", save_tags, 5000, {"mp": 1, "heads": 4}),
-    Case("2,000 tags of an unknown model, to bf16", save_unknown_models, 2000, {"dtype": "bf16"}),
+    Case("2,000 tags of an unknown model, as=hf", save_unknown_models, 2000, {"as": "hf"}),
 ]
 
 

@@ -112,3 +112,17 @@ def test_a_change_in_another_folder_shows_too(ckptfs, tmp_path):
         listed = long_listing(mounts[source] / folder)
         assert listed == long_listing(ckptfs.mount(source, mp=1) / folder)
         assert listed.splitlines()[-1] not in firsts[source]
+
+
+def test_an_open_finds_the_newest_of_many_tags_at_once(ckptfs, tmp_path):
+    first, second = (SOURCES[name].save(tmp_path / name) for name in ("hf_llama", "hf_qwen3"))
+    root = tmp_path / "run"
+    for number in range(100):
+        (root / f"empty{number}").mkdir(parents=True)
+    first.rename(root / "first")
+    second.rename(root / "second")
+    (root / "latest").write_text("first")
+    mount = ckptfs.mount(root, **{"as": "hf"})
+    (mount / "config.json").stat()
+    (root / "latest").write_text("second")
+    assert json.loads((mount / "config.json").read_text())["model_type"] == "qwen3"
