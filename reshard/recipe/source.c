@@ -279,8 +279,7 @@ static void advise(const Source *source, uint64_t at, uint64_t end, uint64_t ste
     }
 }
 
-/* False also where the file system cannot say, as on FUSE. */
-static bool is_in_page_cache(const Source *source, uint64_t offset)
+bool source_is_cached(const Source *source, uint64_t offset)
 {
     char byte;
     return source->fd >= 0 &&
@@ -294,7 +293,7 @@ void source_prefetch(const Source *source, uint64_t offset, uint64_t size)
     uint64_t end = offset + size;
     for (uint64_t at = offset - offset % (uint64_t)getpagesize(); at < end; at += LONG_STEP) {
         uint64_t step = MIN(end - at, LONG_STEP);
-        if (step > SHORT_STEP && is_in_page_cache(source, at + step / 2))
+        if (step > SHORT_STEP && source_is_cached(source, at + step / 2))
             continue;
         if (step > SHORT_STEP)
             advise(source, at, at + step, LONG_STEP);

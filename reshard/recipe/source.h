@@ -45,6 +45,9 @@ Mapping *source_mapping(const Source *source); /* NULL for an empty file */
 /* Copies a range without touching the mapping, whose faults read far more than a parser wants. */
 bool source_read(Source *source, uint64_t offset, size_t size, void *out, Error *error);
 
+/* Whether this byte is in the page cache. False also where the file system cannot say, as on FUSE. */
+bool source_is_cached(const Source *source, uint64_t offset);
+
 /* The first asks storage for a range; the second also waits for it and maps its pages. */
 void source_prefetch(const Source *source, uint64_t offset, uint64_t size);
 void source_populate(const Source *source, uint64_t offset, uint64_t size);

@@ -15,7 +15,7 @@ typedef struct {
     Folder *folder;
     Arena *scratch;
     const char *path;
-    Source *source; /* NULL if it could not be opened */
+    Source *source; /* NULL if it could not be opened, or needs no fetching */
 } Early;
 
 typedef VECTOR(Early) Batch;
@@ -64,8 +64,10 @@ static void expect_ends(void *argument)
                                 path_join(early->scratch, folder->relative, early->path));
     *(Source **)map_get(&folder->opened_early, early->path) = early->source;
     uint64_t size = (uint64_t)source_stat(early->source)->st_size, end = MIN(size, FILE_END);
-    if (size == 0)
+    if (size == 0 || (source_is_cached(early->source, 0) && source_is_cached(early->source, size - 1))) {
+        early->source = NULL;
         return;
+    }
     source_prefetch(early->source, 0, end);
     source_prefetch(early->source, size - end, end);
 }
