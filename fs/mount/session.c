@@ -202,7 +202,9 @@ bool session_serve(Session *session, Error *error)
     int result = run_threads(session->fuse, session->threads); /* a signal's number, or a negated errno */
     tidier_stop(&tidier);
     errno = -result;
-    return result >= 0 || error_from_errno(error, "lost the connection to the kernel");
+    /* A thread that is taking a request as the mount ends may get this, where the others get ENODEV. */
+    return result >= 0 || errno == ECONNABORTED ||
+           error_from_errno(error, "lost the connection to the kernel");
 }
 
 void session_close(Session *session)
