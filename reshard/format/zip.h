@@ -67,7 +67,7 @@ const Recipe *zip_records(Arena *arena, const Zip *zip);
 const char *zip_first_name(Arena *arena, const Recipe *file);
 
 typedef enum {
-    ZIP_CRC_NOW,   /* for small records: in the local header */
+    ZIP_CRC_NOW,   /* for literal bytes: in the local header */
     ZIP_CRC_LATER, /* worked out when read: in a descriptor, so that a copy meets it just after the data */
     ZIP_CRC_ZERO,  /* the same layout, with zeros for it */
 } ZipCrc;

@@ -1,5 +1,3 @@
-#include <zlib.h>
-
 #include "reshard/format/bytes.h"
 #include "reshard/format/zip.h"
 
@@ -172,25 +170,14 @@ static void put_end(Stretch *out, uint64_t count, uint64_t size, uint64_t offset
     put(out, 0, 2); /* comment length */
 }
 
-static uint32_t crc_of(const Recipe *data)
-{
-    uLong crc = 0;
-    Bytef bytes[16 << 10];
-    for (uint64_t done = 0, step; done < recipe_size(data); done += step) {
-        step = at_most(recipe_size(data) - done, sizeof bytes);
-        recipe_fetch(data, done, step, bytes);
-        crc = crc32_z(crc, bytes, step);
-    }
-    return (uint32_t)crc;
-}
-
 static Placed place(const Stretch *out, const ZipRecord *record)
 {
     uint64_t size = recipe_size(record->data);
     Placed placed = {.entry = {.name = record->name, .size = size, .offset = out->size},
                      .zip64 = size >= UINT32_MAX || out->size >= UINT32_MAX};
     if (record->crc == ZIP_CRC_NOW || !size) {
-        placed.entry.crc = crc_of(record->data);
+        if (!recipe_known_crc(record->data, &placed.entry.crc))
+            refuse("internal error: the CRC of %s is needed before its bytes are read", record->name);
     } else {
         placed.entry.flags = ZIP_HAS_DESCRIPTOR;
         placed.lazy_crc = record->crc == ZIP_CRC_LATER ? recipe_crc(out->arena, record->data) : NULL;
