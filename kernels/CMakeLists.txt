@@ -76,5 +76,5 @@ foreach(name elements blocks)
   target_sources(kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
 endforeach()
 
-target_sources(kernels PRIVATE cuda/chunk.c cuda/driver.c cuda/gpu.c cuda/grid.c)
+target_sources(kernels PRIVATE cuda/transfer.c cuda/driver.c cuda/gpu.c cuda/grid.c)
 target_link_libraries(kernels PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -3,9 +3,9 @@
 
 #include "reshard/tree/engine.h"
 
-enum { FILE_CHUNK = 2 << 20 }; /* how much to copy at a time */
+enum { FILE_RANGE_BYTES = 2 << 20 }; /* how much to copy at a time */
 
-/* Writes a range of `entry`, of at most FILE_CHUNK bytes, at the same offset of `fd`. `name` is for messages.
+/* Writes a range of `entry`, of at most FILE_RANGE_BYTES, at the same offset of `fd`. `name` is for messages.
  */
 bool file_write_range(Runtime *runtime, const Entry *entry, uint64_t offset, size_t size, int fd,
                       const char *name, Error *error);

@@ -70,11 +70,11 @@ static bool open_audit(Sums *sums, Slot *slot, Error *error)
     return slot->audit != NULL;
 }
 
-static bool visit_chunk(const Sweep *sweep, const Slot *slot, uint64_t offset, size_t size, Error *error)
+static bool visit_range(const Sweep *sweep, const Slot *slot, uint64_t offset, size_t size, Error *error)
 {
     if (slot->audit && !audit_range(slot->audit, offset, size, error))
         return false;
-    if (sweep->visitor->chunk(sweep->context, &slot->visit, offset, size, error))
+    if (sweep->visitor->range(sweep->context, &slot->visit, offset, size, error))
         return true;
     if (slot->audit)
         audit_explain(slot->audit, offset, size, error);
@@ -139,15 +139,15 @@ static Slot *join_file(Sweep *sweep)
     return NULL;
 }
 
-static void visit_chunks(Sweep *sweep, Slot *slot)
+static void visit_ranges(Sweep *sweep, Slot *slot)
 {
     while (!sweep->failed && bytes_left(slot)) {
         uint64_t offset = slot->next;
-        size_t size = MIN(bytes_left(slot), FILE_CHUNK);
+        size_t size = MIN(bytes_left(slot), FILE_RANGE_BYTES);
         slot->next += size;
         pthread_mutex_unlock(&sweep->lock);
         Error error;
-        bool visited = visit_chunk(sweep, slot, offset, size, &error);
+        bool visited = visit_range(sweep, slot, offset, size, &error);
         progress_add(&sweep->progress, size);
         relock(sweep, visited, &error);
     }
@@ -180,7 +180,7 @@ static void *work(void *argument)
         Slot *slot = sweep->next < sweep->count ? begin_file(sweep) : join_file(sweep);
         if (!slot)
             break;
-        visit_chunks(sweep, slot);
+        visit_ranges(sweep, slot);
         leave_file(sweep, slot);
     }
     pthread_mutex_unlock(&sweep->lock);

@@ -1,4 +1,4 @@
-/* Going through the bytes of many files on all cores, a chunk at a time, in bounded memory. */
+/* Going through the bytes of many files on all cores, a range at a time, in bounded memory. */
 #pragma once
 
 #include "fs/cli/walk.h"
@@ -10,12 +10,12 @@ typedef struct {
     int fd; /* for the visitor to set; closed afterwards */
 } Visit;
 
-/* `chunk` runs on many threads at once, for one file too, with ranges of at most FILE_CHUNK bytes. */
+/* `range` runs on many threads at once, for one file too, with ranges of at most FILE_RANGE_BYTES. */
 typedef struct {
     const char *verb;                                         /* for the progress line */
     bool (*begin)(void *context, Visit *visit, Error *error); /* may be NULL */
-    bool (*chunk)(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error);
-    bool (*finish)(void *context, const Visit *visit, Error *error); /* after every chunk; may be NULL */
+    bool (*range)(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error);
+    bool (*finish)(void *context, const Visit *visit, Error *error); /* after every range; may be NULL */
     void (*abandon)(void *context, const Visit *visit); /* if begun and not finished; may be NULL */
 } Visitor;
 

@@ -25,17 +25,17 @@ static bool discard(void *context, const struct iovec *pieces, int count, Error 
     return true;
 }
 
-static bool read_chunk(void *runtime, const Visit *visit, uint64_t offset, size_t size, Error *error)
+static bool read_range(void *runtime, const Visit *visit, uint64_t offset, size_t size, Error *error)
 {
     return recipe_read(runtime, &visit->entry->content, offset, size, discard, NULL, error);
 }
 
 /* To a mount the cache is only a help, so storing reports no failure. Reading back finds a folder that is
  * unusable, full or too small alike. */
-static bool check_chunk(void *runtime, const Visit *visit, uint64_t offset, size_t size, Error *error)
+static bool check_range(void *runtime, const Visit *visit, uint64_t offset, size_t size, Error *error)
 {
     uint64_t misses = stats.cache_misses;
-    return read_chunk(runtime, visit, offset, size, error) &&
+    return read_range(runtime, visit, offset, size, error) &&
            (stats.cache_misses == misses ||
             error_set(
                 error, ENOSPC,
@@ -51,44 +51,45 @@ typedef struct {
     bool is_remembered; /* whether a later process will recognize the source */
     size_t files;
     uint64_t bytes, cache_bytes;
-} Share;
+} Warming;
 
-static bool sweep_share(Share *share, Walk *walk, Runtime *runtime, const Visitor *visitor, Error *error)
+static bool sweep_own_files(Warming *warming, Walk *walk, Runtime *runtime, const Visitor *visitor,
+                            Error *error)
 {
     const Item **files = calloc(walk->items.count, sizeof *files);
     if (!files)
         return error_set(error, ENOMEM, "out of memory");
-    share->files = share->bytes = 0;
+    warming->files = warming->bytes = 0;
     FOR_EACH(item, walk->items) {
-        if (!S_ISDIR(item->stat.st_mode) && item->rank == share->ranks.rank) {
-            files[share->files++] = item;
-            share->bytes += (uint64_t)item->stat.st_size;
+        if (!S_ISDIR(item->stat.st_mode) && item->rank == warming->ranks.rank) {
+            files[warming->files++] = item;
+            warming->bytes += (uint64_t)item->stat.st_size;
         }
     }
-    bool done = (share->is_warm ? sweep_files_again : sweep_files)(walk, files, share->files, visitor,
-                                                                   runtime, error);
+    bool done = (warming->is_warm ? sweep_files_again : sweep_files)(walk, files, warming->files, visitor,
+                                                                     runtime, error);
     free(files);
     return done;
 }
 
 /* Each pass has an engine of its own, so that the second knows only what a later mount would. */
-static bool pass(Share *share, const Visitor *visitor, Error *error)
+static bool pass(Warming *warming, const Visitor *visitor, Error *error)
 {
     SCOPED(setup) Setup setup = {0};
     SCOPED(walk) Walk walk = {0};
-    if (!setup_open(&setup, share->source, share->options, error) ||
-        !setup_start(&setup, share->options, error))
+    if (!setup_open(&setup, warming->source, warming->options, error) ||
+        !setup_start(&setup, warming->options, error))
         return false;
     if (!*setup.cache)
         return error_set(error, ENOENT, "there is no folder for the cache; name one with cache_dir=");
-    if (!walk_view(&walk, setup.engine, &share->options->view, error) ||
-        !ranks_divide(&walk, share->ranks.size, error) ||
-        !sweep_share(share, &walk, setup.runtime, visitor, error))
+    if (!walk_view(&walk, setup.engine, &warming->options->view, error) ||
+        !ranks_divide(&walk, warming->ranks.size, error) ||
+        !sweep_own_files(warming, &walk, setup.runtime, visitor, error))
         return false;
     runtime_flush(setup.runtime);
-    share->is_warm = true;
-    share->is_remembered = setup.source_is_recognized;
-    share->cache_bytes = runtime_cache_bytes(setup.runtime);
+    warming->is_warm = true;
+    warming->is_remembered = setup.source_is_recognized;
+    warming->cache_bytes = runtime_cache_bytes(setup.runtime);
     return cache_sync(setup.cache, error);
 }
 
@@ -102,12 +103,13 @@ static int run_warm(Call *call)
     if (!call->flag['a'] && !ranks_from_environment(&ranks, &error))
         return command_wrong_call(call->command, "%s", error.message);
     options->runtime.warming = true;
-    Share share = {call->operands.items[0], options, .ranks = ranks};
-    if (!pass(&share, &(Visitor){.verb = "warmed", .chunk = read_chunk}, &error) ||
-        (share.is_remembered && !pass(&share, &(Visitor){.verb = "checked", .chunk = check_chunk}, &error)))
+    Warming warming = {call->operands.items[0], options, .ranks = ranks};
+    if (!pass(&warming, &(Visitor){.verb = "warmed", .range = read_range}, &error) ||
+        (warming.is_remembered &&
+         !pass(&warming, &(Visitor){.verb = "checked", .range = check_range}, &error)))
         return command_refuse(&error);
-    printf("warmed %zu files, %s; the cache holds %s\n", share.files, size_text(share.bytes).text,
-           size_text(share.cache_bytes).text);
+    printf("warmed %zu files, %s; the cache holds %s\n", warming.files, size_text(warming.bytes).text,
+           size_text(warming.cache_bytes).text);
     return 0;
 }
 

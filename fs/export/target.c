@@ -109,12 +109,12 @@ static bool begin_writing(void *context, Visit *visit, Error *error)
     return true;
 }
 
-static bool write_chunk(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)
+static bool write_range(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)
 {
     const Target *target = context;
     if (!file_write_range(target->runtime, visit->entry, offset, size, visit->fd, visit->item->path, error))
         return false;
-    /* The disk works while the next chunk is made, and leaves little for fsync() to wait for. */
+    /* The disk works while the next range is made, and leaves little for fsync() to wait for. */
     sync_file_range(visit->fd, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
     return true;
 }
@@ -136,7 +136,7 @@ static void abandon_writing(void *context, const Visit *visit)
     unlinkat(target->folder, draft_of(visit->item).path, 0);
 }
 
-const Visitor target_writer = {"writing", begin_writing, write_chunk, finish_writing, abandon_writing};
+const Visitor target_writer = {"writing", begin_writing, write_range, finish_writing, abandon_writing};
 
 static bool begin_checking(void *context, Visit *visit, Error *error)
 {
@@ -146,7 +146,7 @@ static bool begin_checking(void *context, Visit *visit, Error *error)
 }
 
 /* Sizes and times cannot tell this view's file from another's: fp16 and bf16 shards agree in both. */
-static bool check_chunk(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)
+static bool check_range(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)
 {
     const Target *target = context;
     char *found = malloc(2 * size);
@@ -162,4 +162,4 @@ static bool check_chunk(void *context, const Visit *visit, uint64_t offset, size
     return same;
 }
 
-const Visitor target_checker = {.verb = "checking", .begin = begin_checking, .chunk = check_chunk};
+const Visitor target_checker = {.verb = "checking", .begin = begin_checking, .range = check_range};

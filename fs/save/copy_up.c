@@ -68,9 +68,9 @@ static bool draft_write(Draft *draft, const Overlay *overlay, const char *path, 
 {
     if (!draft_open(draft, overlay, S_ISDIR(entry->stat.st_mode)))
         return error_from_errno(error, "cannot copy %s to the save folder", path);
-    for (uint64_t offset = 0; offset < size; offset += FILE_CHUNK)
-        if (!file_write_range(overlay->runtime, entry, offset, MIN(size - offset, FILE_CHUNK), draft->fd,
-                              path, error))
+    for (uint64_t offset = 0; offset < size; offset += FILE_RANGE_BYTES)
+        if (!file_write_range(overlay->runtime, entry, offset, MIN(size - offset, FILE_RANGE_BYTES),
+                              draft->fd, path, error))
             return false;
     return (take_attributes(draft->fd, &entry->stat) && (!size || !fsync(draft->fd))) ||
            error_from_errno(error, "cannot copy %s to the save folder", path);

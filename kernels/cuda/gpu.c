@@ -1,8 +1,8 @@
-/* A host thread takes a lane, and runs its chunks through the lane's two slots in turn: while one slot's
+/* A host thread takes a lane, and runs its transfers through the lane's two slots in turn: while one slot's
  * stream copies in, computes and copies out, the thread empties and refills the other. */
 #include "kernels/cuda/gpu.h"
 
-#include "kernels/cuda/chunk.h"
+#include "kernels/cuda/transfer.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,9 +11,9 @@
 enum {
     LANES = 4,
     LANE_SLOTS = 2,
-    SLOT_BYTES = CHUNK_OUT_BYTES + CHUNK_IN_BYTES,
+    SLOT_BYTES = TRANSFER_OUT_BYTES + TRANSFER_IN_BYTES,
     MEMORY_BYTES = LANES * LANE_SLOTS * SLOT_BYTES, /* on the GPU, and as much again pinned */
-    PIECE_CHUNKS = 8,                               /* what one thread takes of a large job at a time */
+    PIECE_TRANSFERS = 8,                            /* what one thread takes of a large job at a time */
 };
 
 _Static_assert(SLOT_BYTES % GRID_VECTOR == 0, "each slot must be aligned for vectors");
@@ -23,7 +23,7 @@ typedef struct {
     cudaStream_t stream;
     uint8_t *host;
     uint8_t *device;
-    Chunk chunk;
+    Transfer transfer;
     bool in_flight;
 } Slot;
 
@@ -44,7 +44,7 @@ struct Gpu {
 
 typedef struct {
     Gpu *gpu;
-    Chunking chunking;
+    Transfers transfers;
     _Atomic cudaError_t status;
 } Work;
 
@@ -146,22 +146,24 @@ void gpu_close(Gpu *gpu)
     free(gpu);
 }
 
-static cudaError_t slot_start(Slot *slot, const Chunking *chunking, size_t index)
+static cudaError_t slot_start(Slot *slot, const Transfers *transfers, size_t index)
 {
-    uint8_t *host_in = slot->host + CHUNK_OUT_BYTES;
-    uint8_t *device_in = slot->device + CHUNK_OUT_BYTES;
-    Chunk *chunk = &slot->chunk;
-    *chunk = chunk_stage(chunking, index, host_in);
-    chunk->grid.in = device_in;
-    chunk->grid.out = slot->device;
+    uint8_t *host_in = slot->host + TRANSFER_OUT_BYTES;
+    uint8_t *device_in = slot->device + TRANSFER_OUT_BYTES;
+    Transfer *transfer = &slot->transfer;
+    *transfer = transfer_stage(transfers, index, host_in);
+    transfer->grid.in = device_in;
+    transfer->grid.out = slot->device;
     slot->in_flight = true;
 
     cudaStream_t stream = slot->stream;
-    cudaError_t status = cudaMemcpyAsync(device_in, host_in, chunk->in_bytes, cudaMemcpyHostToDevice, stream);
+    cudaError_t status =
+        cudaMemcpyAsync(device_in, host_in, transfer->in_bytes, cudaMemcpyHostToDevice, stream);
     if (!status)
-        status = grid_launch(chunk->grid, stream);
+        status = grid_launch(transfer->grid, stream);
     if (!status)
-        status = cudaMemcpyAsync(slot->host, slot->device, chunk->out_bytes, cudaMemcpyDeviceToHost, stream);
+        status =
+            cudaMemcpyAsync(slot->host, slot->device, transfer->out_bytes, cudaMemcpyDeviceToHost, stream);
     return status;
 }
 
@@ -173,7 +175,7 @@ static cudaError_t slot_finish(Slot *slot, const Job *job, cudaError_t status)
     slot->in_flight = false;
     cudaError_t waited = cudaStreamSynchronize(slot->stream);
     if (!status && !waited)
-        chunk_deliver(&slot->chunk, job, slot->host);
+        transfer_deliver(&slot->transfer, job, slot->host);
     return status ? status : waited;
 }
 
@@ -182,15 +184,15 @@ static void run_piece(void *context, size_t piece)
     Work *work = context;
     if (work->status)
         return;
-    const Job *job = work->chunking.job;
-    size_t end = size_min((piece + 1) * PIECE_CHUNKS, work->chunking.count);
+    const Job *job = work->transfers.job;
+    size_t end = size_min((piece + 1) * PIECE_TRANSFERS, work->transfers.count);
     Lane *lane = take_lane(work->gpu);
     cudaError_t status = cudaSetDevice(work->gpu->ordinal);
-    for (size_t index = piece * PIECE_CHUNKS; index < end + LANE_SLOTS; index++) {
+    for (size_t index = piece * PIECE_TRANSFERS; index < end + LANE_SLOTS; index++) {
         Slot *slot = &lane->slots[index % LANE_SLOTS];
         status = slot_finish(slot, job, status);
         if (!status && index < end)
-            status = slot_start(slot, &work->chunking, index);
+            status = slot_start(slot, &work->transfers, index);
     }
     give_lane(work->gpu, lane);
     if (status)
@@ -199,8 +201,8 @@ static void run_piece(void *context, size_t piece)
 
 bool gpu_run(Gpu *gpu, const Job *job, const char **reason)
 {
-    Work work = {.gpu = gpu, .chunking = chunking_plan(job)};
-    kernel_parallel_for(divide_up(work.chunking.count, PIECE_CHUNKS), run_piece, &work);
+    Work work = {.gpu = gpu, .transfers = transfers_plan(job)};
+    kernel_parallel_for(divide_up(work.transfers.count, PIECE_TRANSFERS), run_piece, &work);
     if (work.status)
         *reason = cudaGetErrorString(work.status);
     return !work.status;

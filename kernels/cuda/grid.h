@@ -1,4 +1,4 @@
-/* What one launch computes: a chunk of a job, staged in device memory. */
+/* What one launch computes: a transfer of a job, staged in device memory. */
 #pragma once
 
 #include "kernels/job.h"

@@ -1,8 +1,8 @@
 /* An entry is a file named by its key:
  *
- *     header | chunk 0 | crc | chunk 1 | crc | ...
+ *     header | extent 0 | crc | extent 1 | crc | ...
  *
- * Each CRC covers the header, the chunk's index and the chunk, so no chunk passes in another place. It is
+ * Each CRC covers the header, the extent's index and the extent, so no extent passes in another place. It is
  * written as a draft and renamed. It is not synced: what a power cut leaves fails the checks.
  */
 #include <errno.h>
@@ -46,22 +46,22 @@ static Name name_of(const CacheEntry *entry)
     return name;
 }
 
-static uint64_t chunk_offset(uint64_t index)
+static uint64_t extent_offset(uint64_t index)
 {
-    return sizeof(Header) + index * (CHUNK + sizeof(uint32_t));
+    return sizeof(Header) + index * (EXTENT + sizeof(uint32_t));
 }
 
 static uint64_t file_size(const CacheEntry *entry)
 {
-    return sizeof(Header) + entry->size + howmany(entry->size, CHUNK) * sizeof(uint32_t);
+    return sizeof(Header) + entry->size + howmany(entry->size, EXTENT) * sizeof(uint32_t);
 }
 
-static uint32_t chunk_crc(const CacheEntry *entry, uint64_t index, const void *chunk)
+static uint32_t extent_crc(const CacheEntry *entry, uint64_t index, const void *extent)
 {
     Header header = header_of(entry);
     uint32_t crc = libdeflate_crc32(0, &header, sizeof header);
     crc = libdeflate_crc32(crc, &index, sizeof index);
-    return libdeflate_crc32(crc, chunk, chunk_size(entry->size, index));
+    return libdeflate_crc32(crc, extent, extent_size(entry->size, index));
 }
 
 static int open_entry(const CacheEntry *entry)
@@ -95,9 +95,9 @@ bool cache_entry_read(const CacheEntry *entry, uint64_t index, void *out)
     if (index == 0)
         futimens(fd, NULL);
     uint32_t crc;
-    struct iovec parts[] = {{out, chunk_size(entry->size, index)}, {&crc, sizeof crc}};
-    if (preadv(fd, parts, 2, (off_t)chunk_offset(index)) == (ssize_t)(parts[0].iov_len + sizeof crc) &&
-        crc == chunk_crc(entry, index, out))
+    struct iovec parts[] = {{out, extent_size(entry->size, index)}, {&crc, sizeof crc}};
+    if (preadv(fd, parts, 2, (off_t)extent_offset(index)) == (ssize_t)(parts[0].iov_len + sizeof crc) &&
+        crc == extent_crc(entry, index, out))
         return true;
     SCOPED_FD int folder = folder_open(entry->cache, false);
     if (folder >= 0)
@@ -108,8 +108,8 @@ bool cache_entry_read(const CacheEntry *entry, uint64_t index, void *out)
 void cache_entry_prefetch(const CacheEntry *entry, uint64_t offset, uint64_t size)
 {
     SCOPED_FD int fd = entry->size <= LARGEST_NOTE ? -1 : open_entry(entry);
-    for (uint64_t index = offset / CHUNK; fd >= 0 && index * CHUNK < offset + size; index++)
-        posix_fadvise(fd, (off_t)chunk_offset(index), CHUNK + sizeof(uint32_t), POSIX_FADV_WILLNEED);
+    for (uint64_t index = offset / EXTENT; fd >= 0 && index * EXTENT < offset + size; index++)
+        posix_fadvise(fd, (off_t)extent_offset(index), EXTENT + sizeof(uint32_t), POSIX_FADV_WILLNEED);
 }
 
 /* Returns a locked file of the entry's size, so that other writers count it and leave it alone. */
@@ -132,31 +132,31 @@ static int open_draft(const CacheEntry *entry, int folder, Name *name)
     return -1;
 }
 
-static bool write_draft(const CacheEntry *entry, int fd, char *chunk, FillChunk *fill, void *context)
+static bool write_draft(const CacheEntry *entry, int fd, char *extent, FillExtent *fill, void *context)
 {
     Header header = header_of(entry);
     if (!write_exactly(fd, &header, sizeof header, 0))
         return folder_report_failure(entry->cache);
-    for (uint64_t index = 0; index * CHUNK < entry->size; index++) {
-        if (!fill(context, index, chunk))
+    for (uint64_t index = 0; index * EXTENT < entry->size; index++) {
+        if (!fill(context, index, extent))
             return false;
-        size_t size = chunk_size(entry->size, index);
-        uint32_t crc = chunk_crc(entry, index, chunk);
-        memcpy(chunk + size, &crc, sizeof crc);
-        if (!write_exactly(fd, chunk, size + sizeof crc, chunk_offset(index)))
+        size_t size = extent_size(entry->size, index);
+        uint32_t crc = extent_crc(entry, index, extent);
+        memcpy(extent + size, &crc, sizeof crc);
+        if (!write_exactly(fd, extent, size + sizeof crc, extent_offset(index)))
             return folder_report_failure(entry->cache);
     }
     return true;
 }
 
-static bool write_file(const CacheEntry *entry, char *chunk, FillChunk *fill, void *context)
+static bool write_file(const CacheEntry *entry, char *extent, FillExtent *fill, void *context)
 {
     Name draft;
     SCOPED_FD int folder = folder_open(entry->cache, true);
     SCOPED_FD int fd = folder < 0 ? -1 : open_draft(entry, folder, &draft);
     if (fd < 0)
         return folder_report_failure(entry->cache);
-    bool ok = write_draft(entry, fd, chunk, fill, context);
+    bool ok = write_draft(entry, fd, extent, fill, context);
     /* Under the lock, or a count in progress could see the file under neither name. */
     SCOPED_FD int lock = ok ? folder_reserve(entry->cache, folder, 0) : -1;
     if (lock >= 0 && renameat(folder, draft.text, folder, name_of(entry).text) == 0)
@@ -165,14 +165,14 @@ static bool write_file(const CacheEntry *entry, char *chunk, FillChunk *fill, vo
     return false;
 }
 
-bool cache_entry_write(const CacheEntry *entry, FillChunk *fill, void *context)
+bool cache_entry_write(const CacheEntry *entry, FillExtent *fill, void *context)
 {
-    char *chunk = malloc(chunk_size(entry->size, 0) + sizeof(uint32_t));
-    bool ok = chunk != NULL;
+    char *extent = malloc(extent_size(entry->size, 0) + sizeof(uint32_t));
+    bool ok = extent != NULL;
     if (ok && entry->size <= LARGEST_NOTE)
-        ok = fill(context, 0, chunk) && note_write(entry->cache, &entry->key, chunk, entry->size);
+        ok = fill(context, 0, extent) && note_write(entry->cache, &entry->key, extent, entry->size);
     else if (ok)
-        ok = write_file(entry, chunk, fill, context);
-    free(chunk);
+        ok = write_file(entry, extent, fill, context);
+    free(extent);
     return ok;
 }

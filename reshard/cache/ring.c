@@ -8,14 +8,14 @@
 #include "reshard/cache/store.h"
 
 enum {
-    BLOCK_SIZE = sizeof(Chunk) + CHUNK,
+    BLOCK_SIZE = sizeof(Extent) + EXTENT,
     BLOCKS = 255,
     MEMORY = 32 << 20,
     SLOTS = 8192,
 };
 _Static_assert(MEMORY / BLOCK_SIZE >= BLOCKS, "the blocks must fit");
 
-/* One large chunk, or many small ones, which are overwritten together. */
+/* One large extent, or many small ones, which are overwritten together. */
 typedef struct RingBlock {
     atomic_int holders;
     uint64_t generation;
@@ -25,7 +25,7 @@ typedef struct {
     uint64_t number;
     uint64_t generation;
     RingBlock *block;
-    Chunk *chunk;
+    Extent *extent;
 } Slot;
 
 struct Ring {
@@ -34,7 +34,7 @@ struct Ring {
     size_t current; /* the block that is being filled */
     size_t used;
     RingBlock blocks[BLOCKS];
-    Slot slots[SLOTS]; /* by number; numbers are consecutive, so recent chunks seldom collide */
+    Slot slots[SLOTS]; /* by number; numbers are consecutive, so recent extents seldom collide */
 };
 
 Ring *ring_open(void)
@@ -61,19 +61,19 @@ void ring_close(Ring *ring)
     free(ring);
 }
 
-uint64_t chunk_numbers(uint64_t count)
+uint64_t extent_numbers(uint64_t count)
 {
     static atomic_uint_fast64_t next;
     return atomic_fetch_add(&next, count);
 }
 
-static Chunk *hold(Ring *ring, uint64_t number)
+static Extent *hold(Ring *ring, uint64_t number)
 {
     Slot *slot = &ring->slots[number % SLOTS];
-    if (!slot->chunk || slot->number != number || slot->generation != slot->block->generation)
+    if (!slot->extent || slot->number != number || slot->generation != slot->block->generation)
         return NULL;
     slot->block->holders++;
-    return slot->chunk;
+    return slot->extent;
 }
 
 static bool start_next_block(Ring *ring)
@@ -90,39 +90,39 @@ static bool start_next_block(Ring *ring)
     return false;
 }
 
-static Chunk *add(Ring *ring, uint64_t number, size_t size)
+static Extent *add(Ring *ring, uint64_t number, size_t size)
 {
-    size_t needed = sizeof(Chunk) + roundup(size, _Alignof(Chunk));
+    size_t needed = sizeof(Extent) + roundup(size, _Alignof(Extent));
     if (needed > BLOCK_SIZE - ring->used && !start_next_block(ring))
         return NULL;
-    Chunk *chunk = (Chunk *)(ring->memory + ring->current * BLOCK_SIZE + ring->used);
+    Extent *extent = (Extent *)(ring->memory + ring->current * BLOCK_SIZE + ring->used);
     ring->used += needed;
-    chunk->state = 0;
-    chunk->block = &ring->blocks[ring->current];
-    ring->slots[number % SLOTS] = (Slot){number, chunk->block->generation, chunk->block, chunk};
+    extent->state = 0;
+    extent->block = &ring->blocks[ring->current];
+    ring->slots[number % SLOTS] = (Slot){number, extent->block->generation, extent->block, extent};
     return hold(ring, number);
 }
 
-Chunk *ring_find(Ring *ring, uint64_t number)
+Extent *ring_find(Ring *ring, uint64_t number)
 {
     pthread_mutex_lock(&ring->lock);
-    Chunk *chunk = hold(ring, number);
+    Extent *extent = hold(ring, number);
     pthread_mutex_unlock(&ring->lock);
-    return chunk;
+    return extent;
 }
 
-Chunk *ring_place(Ring *ring, uint64_t number, size_t size)
+Extent *ring_place(Ring *ring, uint64_t number, size_t size)
 {
     pthread_mutex_lock(&ring->lock);
-    Chunk *chunk = hold(ring, number);
-    if (!chunk)
-        chunk = add(ring, number, size);
+    Extent *extent = hold(ring, number);
+    if (!extent)
+        extent = add(ring, number, size);
     pthread_mutex_unlock(&ring->lock);
-    return chunk;
+    return extent;
 }
 
-void chunk_release(Chunk *chunk)
+void extent_release(Extent *extent)
 {
-    if (chunk)
-        chunk->block->holders--;
+    if (extent)
+        extent->block->holders--;
 }

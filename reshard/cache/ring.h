@@ -1,4 +1,4 @@
-/* The most recent chunks, in memory: where readers of the same data meet, so that one of them makes it, and
+/* The most recent extents, in memory: so that data that several readers want is made by one of them, and
  * where work done ahead waits for its reader. The oldest are overwritten. Thread-safe. */
 #pragma once
 
@@ -13,17 +13,17 @@ Ring *ring_open(void);       /* NULL when memory is short */
 void ring_close(Ring *ring); /* accepts NULL */
 
 typedef struct {
-    atomic_uint state; /* for the user; 0 in a new chunk */
+    atomic_uint state; /* for the user; 0 in a new extent */
     struct RingBlock *block;
     _Alignas(64) char bytes[];
-} Chunk;
+} Extent;
 
-/* The first of `count` consecutive numbers that no other chunk in this process has. */
-uint64_t chunk_numbers(uint64_t count);
+/* The first of `count` consecutive numbers that no other extent in this process has. */
+uint64_t extent_numbers(uint64_t count);
 
-/* Both hold the chunk until chunk_release(). The first returns NULL if it is not there; the second then adds
- * it, with room for `size` bytes, a CHUNK at most, and returns NULL only if all room is held. */
-Chunk *ring_find(Ring *ring, uint64_t number);
-Chunk *ring_place(Ring *ring, uint64_t number, size_t size);
+/* Both hold the extent until extent_release(). The first returns NULL if it is not there; the second then
+ * adds it, with room for `size` bytes, an EXTENT at most, and returns NULL only if all room is held. */
+Extent *ring_find(Ring *ring, uint64_t number);
+Extent *ring_place(Ring *ring, uint64_t number, size_t size);
 
-void chunk_release(Chunk *chunk); /* accepts NULL */
+void extent_release(Extent *extent); /* accepts NULL */

@@ -18,7 +18,7 @@ typedef struct {
 struct Stash {
     uint64_t size;
     pthread_mutex_t lock;
-    Mark *marks; /* one for each chunk; NULL while there is no file */
+    Mark *marks; /* one for each extent; NULL while there is no file */
     int fd;
 };
 
@@ -54,19 +54,19 @@ static bool open_file(Stash *stash, const Cache *cache)
     uint64_t total = atomic_fetch_add(&open_bytes, stash->size) + stash->size;
     if (folder >= 0 && total <= folder_limit(cache, folder))
         stash->fd = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    stash->marks = stash->fd < 0 ? NULL : calloc(howmany(stash->size, CHUNK), sizeof(Mark));
+    stash->marks = stash->fd < 0 ? NULL : calloc(howmany(stash->size, EXTENT), sizeof(Mark));
     if (!stash->marks)
         close_file(stash);
     return stash->marks != NULL;
 }
 
-void stash_put(Stash *stash, Cache *cache, uint64_t index, const void *chunk)
+void stash_put(Stash *stash, Cache *cache, uint64_t index, const void *extent)
 {
-    size_t size = chunk_size(stash->size, index);
-    uint32_t crc = libdeflate_crc32(0, chunk, size);
+    size_t size = extent_size(stash->size, index);
+    uint32_t crc = libdeflate_crc32(0, extent, size);
     pthread_mutex_lock(&stash->lock);
     if (stash->marks || open_file(stash, cache))
-        stash->marks[index] = (Mark){write_exactly(stash->fd, chunk, size, index * CHUNK), crc};
+        stash->marks[index] = (Mark){write_exactly(stash->fd, extent, size, index * EXTENT), crc};
     pthread_mutex_unlock(&stash->lock);
 }
 
@@ -74,12 +74,12 @@ void stash_put(Stash *stash, Cache *cache, uint64_t index, const void *chunk)
  * long. */
 bool stash_get(Stash *stash, uint64_t index, void *out)
 {
-    size_t size = chunk_size(stash->size, index);
+    size_t size = extent_size(stash->size, index);
     pthread_mutex_lock(&stash->lock);
     Mark mark = stash->marks ? stash->marks[index] : (Mark){0};
     SCOPED_FD int fd = mark.is_there ? fcntl(stash->fd, F_DUPFD_CLOEXEC, 0) : -1;
     pthread_mutex_unlock(&stash->lock);
-    return fd >= 0 && read_exactly(fd, out, size, index * CHUNK) &&
+    return fd >= 0 && read_exactly(fd, out, size, index * EXTENT) &&
            libdeflate_crc32(0, out, size) == mark.crc;
 }
 

@@ -80,9 +80,9 @@ void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts)
     Strings known = {0};
     Buffer names = {0};
     for (size_t i = 0; i < COUNT_OF(readers); i++)
-        if (!strings_contain(&known, readers[i]->name)) {
-            PUSH(arena, known, readers[i]->name);
-            buffer_printf(arena, &names, " %s", readers[i]->name);
+        if (!strings_contain(&known, readers[i]->layout)) {
+            PUSH(arena, known, readers[i]->layout);
+            buffer_printf(arena, &names, " %s", readers[i]->layout);
         }
     if (layout && !strings_contain(&known, layout))
         doubts_add(arena, doubts,

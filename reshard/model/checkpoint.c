@@ -58,7 +58,7 @@ Families checkpoint_candidates(const Checkpoint *checkpoint)
     const Folder *folder = checkpoint->folder;
     if (checkpoint->nominees.count)
         return checkpoint->nominees;
-    return catalog_candidates(folder->arena, folder->site->catalog, checkpoint->reader->name,
+    return catalog_candidates(folder->arena, folder->site->catalog, checkpoint->reader->layout,
                               checkpoint->pattern);
 }
 

@@ -12,7 +12,7 @@ typedef enum { LOADS_AT_ITS_SIZES, LOADS_AT_ITS_DP, LOADS_AT_ANY_SIZE } LoadsAt;
 
 /* The code that reads one layout. Everything else about a family is data. */
 typedef struct {
-    const char *name; /* as a family's "layout" names it */
+    const char *layout; /* as families name it; readers whose families are the same share one */
 
     /* Adds a checkpoint for each that the folder's names suggest, and claims their files. Opens no shard. */
     void (*find)(Folder *folder);
@@ -20,7 +20,7 @@ typedef struct {
     /* Opens the shards, sets the sizes, adds the weights, then calls checkpoint_identify() and _join(). */
     void (*read)(Checkpoint *checkpoint);
 
-    /* The name of the writer that presents a view with no as=. If NULL, that has this reader's name. */
+    /* The name of the writer that presents a view with no as=. If NULL, that is named after its layout. */
     const char *(*default_writer)(const Model *model, const View *view);
 
     LoadsAt loads_at;

@@ -46,7 +46,7 @@ void checkpoint_doubt(Checkpoint *checkpoint)
     const Model *model = &checkpoint->model;
     doubt_users_rules(checkpoint);
     /* Experts that were made from one dense layer start out equal. */
-    bool across_sets = model->sizes.ep == 1 && !model->family->parts.count && !model->has_expert_files;
+    bool across_sets = model->sizes.ep == 1 && !model->family->weight_files.count && !model->has_expert_files;
     if (!value_is_true(facts_get(&checkpoint->facts, "equal_shards")))
         model_doubt_twins(folder->arena, model, across_sets, &folder->doubts);
 }

@@ -147,13 +147,13 @@ static void take_shaped(const Joiner *joiner, State *state, int rank)
 static FlatReader open_buffers(const Joiner *joiner, Packing packing, const Object *key, int rank, int first,
                                int count)
 {
-    Object **parts = NEW_ARRAY(joiner->arena, Object *, (size_t)count);
+    Object **buffers = NEW_ARRAY(joiner->arena, Object *, (size_t)count);
     const char **files = NEW_ARRAY(joiner->arena, const char *, (size_t)count);
     for (int i = 0; i < count; i++) {
-        parts[i] = index_value(index_at(joiner, first + i, rank), key);
+        buffers[i] = index_value(index_at(joiner, first + i, rank), key);
         files[i] = file_at(joiner, first + i, rank)->file;
     }
-    return flat_open(joiner->arena, packing, parts, files, count);
+    return flat_open(joiner->arena, packing, buffers, files, count);
 }
 
 static const Shape *member_shape(const Joiner *joiner, size_t member, int rank)

@@ -94,18 +94,18 @@ static void finish_quantizing(Options *options)
 
 static void finish_stages(View *view)
 {
-    int chunks = MAX(view->vpp, 1);
-    if (view->pp * chunks > MAX_STAGES)
-        refuse_option("pp=%d with vpp=%d makes more than %d stages", view->pp, chunks, MAX_STAGES);
+    int model_chunks = MAX(view->vpp, 1);
+    if (view->pp * model_chunks > MAX_STAGES)
+        refuse_option("pp=%d with vpp=%d makes more than %d stages", view->pp, model_chunks, MAX_STAGES);
     if (!view->stage_bounds)
         return;
     int stages = view->stage_bounds - 1;
     if (!view->pp)
-        view->pp = MAX(stages / chunks, 1);
-    if (stages != view->pp * chunks)
+        view->pp = MAX(stages / model_chunks, 1);
+    if (stages != view->pp * model_chunks)
         refuse_option("stages= names %d stages, but pp= and vpp= make %d; give the first layer of each, then "
                       "the count of layers",
-                      stages, view->pp * chunks);
+                      stages, view->pp * model_chunks);
 }
 
 void options_finish(Options *options)

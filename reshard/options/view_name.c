@@ -13,7 +13,7 @@ static const char *const dtype_words[] = {"fp32", "fp16", "bf16"}; /* in the ord
 typedef struct {
     const char *key;
     const char *text;
-} Part;
+} Term;
 
 typedef struct {
     Arena *arena;
@@ -31,39 +31,39 @@ static const char *number_after(const char *word, const char *prefix)
     return *number && !number[strspn(number, "0123456789")] ? number : NULL;
 }
 
-/* Returns a part with no key if the word has none of the forms. */
-static Part part_of(char *word)
+/* Returns a term with no key if the word has none of the forms. */
+static Term term_of(char *word)
 {
     for (OptionKey key = KEY_MP; key <= KEY_DP; key++)
         if (number_after(word, key_names[key]))
-            return (Part){key_names[key], number_after(word, key_names[key])};
+            return (Term){key_names[key], number_after(word, key_names[key])};
     for (size_t i = 0; i < COUNT_OF(dtype_words); i++)
         if (!strcmp(word, dtype_words[i]))
-            return (Part){key_names[KEY_DTYPE], word};
+            return (Term){key_names[KEY_DTYPE], word};
     if (codec_named(word))
-        return (Part){key_names[KEY_QUANT], word};
+        return (Term){key_names[KEY_QUANT], word};
     const char *key = strsep(&word, "=");
-    return (Part){word ? key : NULL, word};
+    return (Term){word ? key : NULL, word};
 }
 
 static void parse_name(void *argument)
 {
     Parse *parse = argument;
-    VECTOR(Part) parts = {0};
+    VECTOR(Term) terms = {0};
     for (char *rest = arena_strdup(parse->arena, parse->name); rest;) {
         char *word = strsep(&rest, "-");
-        Part part = parts.count || number_after(word, "mp") ? part_of(word) : (Part){0};
-        if (!part.key)
+        Term term = terms.count || number_after(word, "mp") ? term_of(word) : (Term){0};
+        if (!term.key)
             refuse_with(&(Error){ENOENT, "not the name of a view, such as mp4 or mp4-pp2-bf16"});
-        PUSH(parse->arena, parts, part);
+        PUSH(parse->arena, terms, term);
     }
-    FOR_EACH(part, parts) {
-        OptionKey key = key_named(part->key);
+    FOR_EACH(term, terms) {
+        OptionKey key = key_named(term->key);
         if (key > LAST_VIEW_KEY)
-            refuse_option("%.200s= is not a view option; other options go after -o", part->key);
+            refuse_option("%.200s= is not a view option; other options go after -o", term->key);
         if (key_given(&parse->options, key))
             refuse_option("it sets %s twice", key_names[key]);
-        key_set(parse->arena, &parse->options, key, part->text);
+        key_set(parse->arena, &parse->options, key, term->text);
     }
     options_finish(&parse->options);
 }

@@ -21,20 +21,20 @@ int plan_local_experts(const Plan *plan)
            valid.items);
 }
 
-static ChunkEntry assign_param(const Plan *plan, const Stages *stages, int local_experts, const Param *param)
+static StageEntry assign_param(const Plan *plan, const Stages *stages, int local_experts, const Param *param)
 {
     const Family *family = plan->model->family;
     int layer = name_number(&family->layers, "layer", param->name);
     int expert = name_number(&family->experts, "expert", param->name);
-    ChunkEntry entry = {.param = param,
+    StageEntry entry = {.param = param,
                         .expert_rank = expert < 0 ? EVERY_EXPERT_RANK : expert / local_experts};
     if (stages->pp > 1)
         param_check_staged(family, param);
     if (layer >= 0)
-        entry.chunk = stages_find(stages, layer);
+        entry.model_chunk = stages_find(stages, layer);
     else if (!pattern_match_any(&family->first_stage, param->name, NULL))
-        entry.chunk = stages_chunks(stages) - 1;
-    entry.key = param_renumber(plan->arena, family, param, -stages->bounds[entry.chunk],
+        entry.model_chunk = stages_model_chunks(stages) - 1;
+    entry.key = param_renumber(plan->arena, family, param, -stages->bounds[entry.model_chunk],
                                -entry.expert_rank * local_experts)
                     .key;
     return entry;
@@ -64,29 +64,29 @@ static const Param *tied_head(Plan *plan)
     return head;
 }
 
-ChunkEntries *plan_assign(Plan *plan, const Stages *stages)
+StageEntries *plan_assign(Plan *plan, const Stages *stages)
 {
     Arena *arena = plan->arena;
     const Params *params = &plan->model->params;
     int local_experts = plan_local_experts(plan);
-    int last = stages_chunks(stages) - 1;
-    ChunkEntries *chunks = NEW_ARRAY(arena, ChunkEntries, (size_t)last + 1);
+    int last = stages_model_chunks(stages) - 1;
+    StageEntries *model_chunks = NEW_ARRAY(arena, StageEntries, (size_t)last + 1);
     if (!last)
-        RESERVE(arena, *chunks, params->count);
+        RESERVE(arena, *model_chunks, params->count);
     const Param *head = tied_head(plan);
     const char *tied_to = plan->model->family->tied_to;
     const Param *embedding = tied_to ? map_get(&plan->model->by_name, tied_to) : NULL;
     if (last && embedding && value_is_true(facts_get(&plan->facts, "$last_stage_embeds")))
-        PUSH(arena, chunks[last], (ChunkEntry){embedding, embedding->key, last, EVERY_EXPERT_RANK});
+        PUSH(arena, model_chunks[last], (StageEntry){embedding, embedding->key, last, EVERY_EXPERT_RANK});
     FOR_EACH(param, *params) {
         if (head && param_follows_head(*param, head->name, params->items[head->index])) {
-            PUSH(arena, chunks[last], (ChunkEntry){head, head->key, last, EVERY_EXPERT_RANK});
+            PUSH(arena, model_chunks[last], (StageEntry){head, head->key, last, EVERY_EXPERT_RANK});
             head = NULL;
         }
-        ChunkEntry entry = assign_param(plan, stages, local_experts, *param);
-        PUSH(arena, chunks[entry.chunk], entry);
+        StageEntry entry = assign_param(plan, stages, local_experts, *param);
+        PUSH(arena, model_chunks[entry.model_chunk], entry);
     }
     if (head)
-        PUSH(arena, chunks[last], (ChunkEntry){head, head->key, last, EVERY_EXPERT_RANK});
-    return chunks;
+        PUSH(arena, model_chunks[last], (StageEntry){head, head->key, last, EVERY_EXPERT_RANK});
+    return model_chunks;
 }

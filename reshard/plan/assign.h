@@ -10,15 +10,14 @@ enum { EVERY_EXPERT_RANK = -1 };
 typedef struct {
     const Param *param; /* for the tied head, the embedding under another name */
     const char *key;
-    int chunk;
+    int model_chunk;
     int expert_rank;
-} ChunkEntry;
+} StageEntry;
 
-typedef VECTOR(ChunkEntry) ChunkEntries;
+typedef VECTOR(StageEntry) StageEntries;
 
-/* The entries of each chunk, in the order of its state dict. Refuses an ep= that does not divide the experts.
- */
-ChunkEntries *plan_assign(Plan *plan, const Stages *stages);
+/* Each model chunk's entries, in state dict order. Refuses an ep= that does not divide the experts. */
+StageEntries *plan_assign(Plan *plan, const Stages *stages);
 
 /* The experts of a layer that each expert rank holds, and at least 1. Refuses as plan_assign() does. */
 int plan_local_experts(const Plan *plan);

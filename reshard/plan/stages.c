@@ -4,23 +4,24 @@
 
 Stages stages_even(Arena *arena, int layers, int pp, int vpp)
 {
-    int chunks = pp * vpp;
-    int *bounds = NEW_ARRAY(arena, int, (size_t)chunks + 1);
-    for (int chunk = 0; chunk < chunks; chunk++)
-        bounds[chunk + 1] = bounds[chunk] + layers / chunks + (chunk < layers % chunks);
+    int model_chunks = pp * vpp;
+    int *bounds = NEW_ARRAY(arena, int, (size_t)model_chunks + 1);
+    for (int model_chunk = 0; model_chunk < model_chunks; model_chunk++)
+        bounds[model_chunk + 1] =
+            bounds[model_chunk] + layers / model_chunks + (model_chunk < layers % model_chunks);
     return (Stages){pp, vpp, bounds};
 }
 
 static Stages given_stages(Arena *arena, const View *view, int layers, int pp, int vpp, const char *label)
 {
-    int chunks = view->stage_bounds - 1;
-    if (chunks != pp * vpp)
+    int model_chunks = view->stage_bounds - 1;
+    if (model_chunks != pp * vpp)
         refuse(
             "stages= divides %s in %d, but pp=%d and vpp=%d make %d; give the pp= and vpp= that go with it",
-            label, chunks, pp, vpp, pp * vpp);
-    if (view->stages[chunks] != layers)
-        refuse("stages= ends at %d, but %s has %d layers; end it with that number", view->stages[chunks],
-               label, layers);
+            label, model_chunks, pp, vpp, pp * vpp);
+    if (view->stages[model_chunks] != layers)
+        refuse("stages= ends at %d, but %s has %d layers; end it with that number",
+               view->stages[model_chunks], label, layers);
     return (Stages){pp, vpp, arena_copy(arena, view->stages, (size_t)view->stage_bounds * sizeof(int))};
 }
 
@@ -40,7 +41,7 @@ Stages stages_of_view(Arena *arena, const View *view, const Stages *source, int 
 int stages_find(const Stages *stages, int layer)
 {
     int first = 0;
-    for (int last = stages_chunks(stages) - 1; first < last;) {
+    for (int last = stages_model_chunks(stages) - 1; first < last;) {
         int middle = (first + last) / 2;
         if (layer < stages->bounds[middle + 1])
             last = middle;
@@ -53,13 +54,13 @@ int stages_find(const Stages *stages, int layer)
 bool stages_equal(const Stages *a, const Stages *b)
 {
     return a->pp == b->pp && a->vpp == b->vpp &&
-           !memcmp(a->bounds, b->bounds, ((size_t)stages_chunks(a) + 1) * sizeof(int));
+           !memcmp(a->bounds, b->bounds, ((size_t)stages_model_chunks(a) + 1) * sizeof(int));
 }
 
 const char *stages_text(Arena *arena, const Stages *stages)
 {
     Buffer text = {0};
-    for (int i = 0; i <= stages_chunks(stages); i++)
+    for (int i = 0; i <= stages_model_chunks(stages); i++)
         buffer_printf(arena, &text, "%s%d", i ? ":" : "", stages->bounds[i]);
     return text.items;
 }

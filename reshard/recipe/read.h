@@ -36,7 +36,7 @@ typedef struct Runtime Runtime;
 /* Starts threads, and fails if device=cuda has no GPU: call it after any fork. */
 Runtime *runtime_open(const RuntimeOptions *options, Error *error);
 
-/* Waits until the CRCs, and the recipe_cached() units that have been read whole, are in the cache. */
+/* Waits until the CRCs, and the cached recipes that have been read whole, are in the cache. */
 void runtime_flush(Runtime *runtime);
 void runtime_close(Runtime *runtime); /* flushes first */
 

@@ -50,7 +50,7 @@ bool reading_end(Reading *reading, bool ok)
 {
     ok = reading_check(reading) && ok;
     while (reading->held_count)
-        chunk_release(reading->held[--reading->held_count]);
+        extent_release(reading->held[--reading->held_count]);
     free((void *)reading->sources);
     return ok;
 }
@@ -109,13 +109,13 @@ void output_refer(Output *out, const void *bytes, size_t size)
         memcpy(output_reserve(out, size), bytes, size);
 }
 
-void reading_output_chunk(Reading *reading, Output *out, Chunk *chunk, size_t offset, size_t size)
+void reading_output_extent(Reading *reading, Output *out, Extent *extent, size_t offset, size_t size)
 {
     if (out->pieces && size >= SHORTEST_PIECE && reading->held_count < MAX_HELD) {
-        reading->held[reading->held_count++] = chunk;
-        output_refer(out, chunk->bytes + offset, size);
+        reading->held[reading->held_count++] = extent;
+        output_refer(out, extent->bytes + offset, size);
     } else {
-        memcpy(output_reserve(out, size), chunk->bytes + offset, size);
-        chunk_release(chunk);
+        memcpy(output_reserve(out, size), extent->bytes + offset, size);
+        extent_release(extent);
     }
 }

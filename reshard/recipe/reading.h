@@ -29,8 +29,8 @@ typedef struct {
     size_t source_count;
     size_t source_capacity;
 
-    /* The chunks that its output points into. */
-    Chunk *held[MAX_HELD];
+    /* The extents that its output points into. */
+    Extent *held[MAX_HELD];
     size_t held_count;
 } Reading;
 
@@ -76,5 +76,5 @@ void *output_reserve(Output *out, size_t size);
 /* Adds bytes that outlast the reading. */
 void output_refer(Output *out, const void *bytes, size_t size);
 
-/* Adds part of a held chunk, and takes over the hold. */
-void reading_output_chunk(Reading *reading, Output *out, Chunk *chunk, size_t offset, size_t size);
+/* Adds part of a held extent, and takes over the hold. */
+void reading_output_extent(Reading *reading, Output *out, Extent *extent, size_t offset, size_t size);

@@ -139,7 +139,7 @@ const Recipe *recipe_crc(Arena *arena, const Recipe *data);
 /* `body`, which holds all these recipe_crc() nodes: reading any of it works them out in one parallel pass. */
 const Recipe *recipe_directory(Arena *arena, const Recipe *body, const Recipe *const *crcs, size_t count);
 
-/* Marks a unit that the cache may keep: one tensor's bytes, or a file that is passed through. */
+/* Marks bytes that the cache may keep: one tensor's bytes, or a file that is passed through. */
 const Recipe *recipe_cached(Arena *arena, const Recipe *recipe);
 
 /* ---- For parsers; these read data, on the calling thread, and refuse if that fails ---- */

@@ -17,7 +17,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int file = -1;
 static uint64_t file_end;
 
-/* After a fork two processes read the older extents, so neither may release them. */
+/* After a fork two processes read the older ranges, so neither may release them. */
 static atomic_uint forks;
 
 static void count_fork(void)

@@ -1,4 +1,4 @@
-/* Disk space for bytes that are too many for memory: extents of one unnamed file, in $TMPDIR or /var/tmp, so
+/* Disk space for bytes that are too many for memory: ranges of one unnamed file, in $TMPDIR or /var/tmp, so
  * that thousands of them cost one descriptor. Thread-safe. */
 #pragma once
 

@@ -80,7 +80,7 @@ static Object *describe_checkpoint(Arena *arena, Checkpoint *checkpoint, const V
 {
     Object *entry = object_container(arena, OBJECT_DICT);
     describe_text(arena, entry, "family", checkpoint->model.family ? checkpoint->model.family->name : NULL);
-    describe_text(arena, entry, "layout", checkpoint->reader->name);
+    describe_text(arena, entry, "layout", checkpoint->reader->layout);
     Object *grid = object_add(arena, entry, "sizes", OBJECT_DICT);
     for (OptionKey key = KEY_MP; key <= KEY_DP; key++)
         object_set(arena, grid, key_names[key], object_int(arena, grid_size(&checkpoint->model.sizes, key)));

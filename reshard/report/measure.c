@@ -11,7 +11,7 @@
 
 #include "kernels/kernels.h"
 
-enum { CHUNK_ELEMENTS = 1 << 18 };
+enum { RANGE_ELEMENTS = 1 << 18 };
 
 void verifier_report(Verifier *verifier, const char *format, ...)
 {
@@ -127,14 +127,14 @@ struct Measurement {
     Error error;
 };
 
-static void measure_chunk(void *context, size_t index)
+static void measure_range(void *context, size_t index)
 {
     Measurement *measurement = context;
     if (measurement->failed)
         return;
     Verifier *verifier = measurement->verifier;
-    uint64_t first = (uint64_t)index * CHUNK_ELEMENTS;
-    size_t elements = MIN(measurement->elements - first, CHUNK_ELEMENTS);
+    uint64_t first = (uint64_t)index * RANGE_ELEMENTS;
+    size_t elements = MIN(measurement->elements - first, RANGE_ELEMENTS);
     void *data[2] = {0};
     Error error;
     bool read = true;
@@ -189,7 +189,7 @@ static bool measure(Measurement *measurement, Arena *scratch)
             refuse_with(&measurement->error);
         arena_defer(scratch, close_audit, measurement->audits[i]);
     }
-    kernel_parallel_for(howmany(measurement->elements, CHUNK_ELEMENTS), measure_chunk, measurement);
+    kernel_parallel_for(howmany(measurement->elements, RANGE_ELEMENTS), measure_range, measurement);
     return !measurement->failed;
 }
 

@@ -99,7 +99,7 @@ Object *suggest_views(Arena *arena, const Checkpoint *checkpoint, bool converts)
                       arena_printf(arena, "mp=%d", 2 * model->sizes.mp)) &&
         model->sizes.mp > 1)
         add_if_sound(&suggester, "load it on one GPU", "mp=1");
-    if (converts && strcmp(checkpoint->reader->name, "megatron") != 0)
+    if (converts && strcmp(checkpoint->reader->layout, "megatron") != 0)
         add_if_sound(&suggester, "load it in Megatron-LM", "as=megatron");
     if (main_width(model) > 2)
         add_if_sound(&suggester, "halve its size",

@@ -124,8 +124,8 @@ static void add_file_names(Arena *arena, Catalog *catalog, const Shelves *shelve
             FOR_EACH(pattern, (*files)->outline->shards)
                 add_new(arena, &catalog->shards, *pattern);
     FOR_EACH(files, shelves->families) {
-        FOR_EACH(pattern, (*files)->outline->parts)
-            add_new(arena, &catalog->parts, *pattern);
+        FOR_EACH(pattern, (*files)->outline->weight_files)
+            add_new(arena, &catalog->weight_files, *pattern);
         FOR_EACH(config, (*files)->outline->configs)
             add_new(arena, &catalog->configs, config->file);
     }

@@ -11,9 +11,9 @@ typedef struct {
     const Family *chosen;          /* if detection is to be skipped */
     const Family *chosen_in_ranks; /* its entry in catalog_in_ranks(), or NULL */
 
-    Strings shards;  /* the patterns of all candidates of the layout "ranks" */
-    Strings parts;   /* those of all families */
-    Strings configs; /* the files that some family rewrites */
+    Strings shards;       /* the patterns of all candidates of the layout "ranks" */
+    Strings weight_files; /* those of all families */
+    Strings configs;      /* the files that some family rewrites */
     const struct Shelves *shelves;
 } Catalog;
 

@@ -1,7 +1,7 @@
 /* Reading the "convert" section. */
 #include "reshard/rules/parser.h"
 
-static void section_traits(Parser *parser, Object *value, void *field)
+static void section_released_settings(Parser *parser, Object *value, void *field)
 {
     Architecture *architecture = field;
     FOR_EACH(member, read_object(parser, value, NULL)->members)
@@ -9,7 +9,7 @@ static void section_traits(Parser *parser, Object *value, void *field)
              (SettingRule){read_fact(parser, member->key), read_expr(parser, member->value), false});
 }
 
-static void section_parts(Parser *parser, Object *value, void *field)
+static void section_canonical_tensors(Parser *parser, Object *value, void *field)
 {
     Architecture *architecture = field;
     FOR_EACH(item, read_list(parser, value)->items) {
@@ -68,8 +68,8 @@ static void section_as(Parser *parser, Object *value, void *field)
 void section_convert(Parser *parser, Object *value, void *field)
 {
     static const Section sections[] = {
-        {"traits", section_traits, FIELD(architecture)},
-        {"parts", section_parts, FIELD(architecture)},
+        {"traits", section_released_settings, FIELD(architecture)},
+        {"parts", section_canonical_tensors, FIELD(architecture)},
         {"names", section_names, FIELD(names)},
         {"require", section_checks, FIELD(allowed.require)},
         {"configurations", section_assignments, FIELD(allowed.configurations)},

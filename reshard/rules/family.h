@@ -40,7 +40,7 @@ struct Family {
     Strings hidden;     /* patterns of files that would be wrong in a view */
     Strings neighbours; /* the files that its expressions read */
 
-    Strings parts;            /* patterns of further files of weights, with {rank} */
+    Strings weight_files;     /* patterns of further files of weights, with {rank} */
     Strings opaque_optimizer; /* patterns of optimizer files that can only be dropped */
     TrainerState trainer_state;
 
@@ -68,7 +68,7 @@ struct Family {
     Strings layers;  /* patterns of tensors, with {layer} */
     Strings experts; /* likewise, with {expert} */
     Strings first_stage, last_stage;
-    const char *tied_head; /* the last stage's name for its copy of `tied_to`; slashes part nested keys */
+    const char *tied_head; /* the last stage's name for its copy of `tied_to`; slashes separate nested keys */
     const char *tied_to;
     Assignments stage_rewrites; /* made only if the stages change; null sets None */
 

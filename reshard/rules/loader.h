@@ -20,7 +20,7 @@ typedef struct FamilyFiles {
     RulesLoader *loader;
     const RulesFile *file;
     RulesFiles lineage, architecture;
-    const Family *outline; /* its name, layout, shards, weights, parts and configs, and no more */
+    const Family *outline; /* its name, layout, shards, weights, weight_files and configs, and no more */
     Object *model_types;   /* NULL but in a variant: those of all its family's variants */
     const Family *family;  /* once it is read */
 } FamilyFiles;

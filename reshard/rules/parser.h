@@ -45,7 +45,7 @@ const Object *read_list(const Parser *parser, const Object *value);
 /* A member that must be there. */
 Object *read_member(const Parser *parser, const Object *object, const char *key);
 
-/* Whether the word is among those that spaces part. */
+/* Whether the word is among those that spaces separate. */
 bool is_listed(const char *words, const char *word);
 const char *read_text(const Parser *parser, const Object *value);
 const char *read_pattern(const Parser *parser, const Object *value);

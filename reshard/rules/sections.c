@@ -134,7 +134,7 @@ const Section family_sections[] = {
     {"layout", section_text, FIELD(layout)},
     {"shards", section_own_patterns, FIELD(shards)},
     {"weights", section_own_patterns, FIELD(weights)},
-    {"parts", section_own_patterns, FIELD(parts)},
+    {"parts", section_own_patterns, FIELD(weight_files)},
     {"configs", section_configs, FIELD(configs)},
     {"family", NULL, 0},
     {"about", NULL, 0},

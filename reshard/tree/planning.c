@@ -98,8 +98,8 @@ static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
         option_take(plan, KEY_CONFIG);
         return writer_for(plan, plan->model->family->layout);
     }
-    const Writer *writer =
-        writer_for(plan, reader->default_writer ? reader->default_writer(plan->source, view) : reader->name);
+    const Writer *writer = writer_for(
+        plan, reader->default_writer ? reader->default_writer(plan->source, view) : reader->layout);
     bool joins = writer->joins && plan->source->sizes.mp > 1;
     if (joins || (view->mp && view->mp != plan->source->sizes.mp))
         plan_check_shapes(plan, plan->source);

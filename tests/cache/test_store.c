@@ -17,7 +17,7 @@
 #include "reshard/cache/folder.h"
 #include "reshard/cache/store.h"
 
-enum { SIZE = 2 * CHUNK + 100, LIMIT = 4 * SIZE + SIZE / 2 };
+enum { SIZE = 2 * EXTENT + 100, LIMIT = 4 * SIZE + SIZE / 2 };
 
 static char root[PATH_MAX];
 static Cache *cache;
@@ -46,7 +46,7 @@ static int teardown(void **state)
     return nftw(root, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
 }
 
-/* Entry `number` has a key of that byte, and each of its chunks is filled with the number plus the index. */
+/* Entry `number` has a key of that byte, and each of its extents is filled with the number plus the index. */
 static CacheEntry entry_of(int number)
 {
     CacheEntry entry = {.cache = cache, .size = SIZE};
@@ -57,7 +57,7 @@ static CacheEntry entry_of(int number)
 static bool fill(void *context, uint64_t index, void *out)
 {
     const CacheEntry *entry = context;
-    memset(out, (int)(entry->key.bytes[0] + index), chunk_size(entry->size, index));
+    memset(out, (int)(entry->key.bytes[0] + index), extent_size(entry->size, index));
     return true;
 }
 
@@ -70,13 +70,13 @@ static bool put(int number)
 /* Whether all of it can be read; aborts on a wrong byte, so that it serves in child processes too. */
 static bool get(int number)
 {
-    static char found[CHUNK];
-    static char expected[CHUNK];
+    static char found[EXTENT];
+    static char expected[EXTENT];
     CacheEntry entry = entry_of(number);
     bool ok = cache_entry_exists(&entry);
-    for (uint64_t index = 0; ok && index * CHUNK < SIZE; index++) {
+    for (uint64_t index = 0; ok && index * EXTENT < SIZE; index++) {
         ok = cache_entry_read(&entry, index, found) && fill(&entry, index, expected);
-        if (ok && memcmp(found, expected, chunk_size(SIZE, index)) != 0)
+        if (ok && memcmp(found, expected, extent_size(SIZE, index)) != 0)
             abort();
     }
     return ok;
@@ -117,7 +117,7 @@ static CacheUsage usage(void)
 static void damage_anywhere_in_an_entry_is_a_miss(void **state)
 {
     (void)state;
-    const off_t offsets[] = {0, 7, 16, 30, 56, CHUNK + 57, CHUNK + 100, SIZE + 67};
+    const off_t offsets[] = {0, 7, 16, 30, 56, EXTENT + 57, EXTENT + 100, SIZE + 67};
     for (size_t i = 0; i < sizeof offsets / sizeof *offsets; i++) {
         assert_true(put(1) && get(1));
         int fd = open_entry(1);
@@ -212,7 +212,7 @@ static void a_write_that_fails_leaves_nothing(void **state)
     (void)state;
     if (fork() == 0) {
         signal(SIGXFSZ, SIG_IGN);
-        setrlimit(RLIMIT_FSIZE, &(struct rlimit){CHUNK, CHUNK});
+        setrlimit(RLIMIT_FSIZE, &(struct rlimit){EXTENT, EXTENT});
         _exit(put(1));
     }
     assert_children_succeed();

@@ -13,12 +13,12 @@
 
 enum { EDIT = 5, MOST_EDITS = 16 };
 
-static const uint64_t sizes[] = {4, 100, CHUNK + 5000};
+static const uint64_t sizes[] = {4, 100, EXTENT + 5000};
 
-static bool fill_chunk(void *context, uint64_t index, void *out)
+static bool fill_extent(void *context, uint64_t index, void *out)
 {
     const CacheEntry *entry = context;
-    memset(out, entry->key.bytes[1] + (int)index, chunk_size(entry->size, index));
+    memset(out, entry->key.bytes[1] + (int)index, extent_size(entry->size, index));
     return true;
 }
 
@@ -33,13 +33,13 @@ static void apply_edit(const glob_t *files, const uint8_t *edit)
 /* Whether all of it was found. */
 static bool check_entry(Arena *arena, CacheEntry *entry)
 {
-    char *found = arena_alloc(arena, CHUNK, 1);
-    char *stored = arena_alloc(arena, CHUNK, 1);
-    for (uint64_t index = 0; index * CHUNK < entry->size; index++) {
+    char *found = arena_alloc(arena, EXTENT, 1);
+    char *stored = arena_alloc(arena, EXTENT, 1);
+    for (uint64_t index = 0; index * EXTENT < entry->size; index++) {
         if (!cache_entry_read(entry, index, found))
             return false;
-        fill_chunk(entry, index, stored);
-        require(!memcmp(found, stored, chunk_size(entry->size, index)), "the cache gave wrong bytes");
+        fill_extent(entry, index, stored);
+        require(!memcmp(found, stored, extent_size(entry->size, index)), "the cache gave wrong bytes");
     }
     return true;
 }
@@ -52,7 +52,7 @@ void fuzz(Arena *arena, const char *bytes, size_t size)
     CacheEntry entries[COUNT_OF(sizes)];
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         entries[i] = (CacheEntry){cache, {{0, (uint8_t)(i + 1)}}, sizes[i]};
-        require(cache_entry_write(&entries[i], fill_chunk, &entries[i]), "cannot fill the cache");
+        require(cache_entry_write(&entries[i], fill_extent, &entries[i]), "cannot fill the cache");
     }
 
     glob_t files;
@@ -63,7 +63,7 @@ void fuzz(Arena *arena, const char *bytes, size_t size)
 
     for (CacheEntry *entry = entries; entry < entries + COUNT_OF(entries); entry++)
         require(check_entry(arena, entry) ||
-                    (cache_entry_write(entry, fill_chunk, entry) && check_entry(arena, entry)),
+                    (cache_entry_write(entry, fill_extent, entry) && check_entry(arena, entry)),
                 "the cache does not recover");
     cache_close(cache);
 }

@@ -28,7 +28,7 @@ endif()
 
 # The real GPU sources, over a CUDA runtime that runs them on the CPU.
 set(cuda ../../kernels/cuda)
-add_library(kernels_emulated STATIC emulator/runtime.c ${cuda}/chunk.c ${cuda}/gpu.c ${cuda}/grid.c
+add_library(kernels_emulated STATIC emulator/runtime.c ${cuda}/transfer.c ${cuda}/gpu.c ${cuda}/grid.c
   ${cuda}/elements.cu ${cuda}/blocks.cu)
 set_source_files_properties(${cuda}/elements.cu ${cuda}/blocks.cu PROPERTIES LANGUAGE C COMPILE_OPTIONS -xc)
 target_include_directories(kernels_emulated PUBLIC emulator)

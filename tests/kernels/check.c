@@ -10,7 +10,7 @@ enum { EXIT_SKIPPED = 77 };
 
 enum { LONG_RUN = 10 }; /* rounds */
 
-/* A round is many small cases, which find edges, some of a few tiles or spans, and one of several chunks. */
+/* A round is many small cases, which find edges, some of a few tiles or spans, and a large one. */
 static bool run_rounds(KernelDevice *device, uint64_t rounds)
 {
     bool held = properties_hold_at_edges(device) && (rounds < LONG_RUN || properties_hold_at_size(device));

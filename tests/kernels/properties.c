@@ -367,7 +367,7 @@ static bool add_product(Case *test)
 
 static bool add_product_of_highest_rank(Case *test)
 {
-    return add_product_of(test, 67, 69, KERNEL_MAX_RANK); /* four chunks on a GPU */
+    return add_product_of(test, 67, 69, KERNEL_MAX_RANK); /* four transfers on a GPU */
 }
 
 /* Compares the whole output buffer, so a write before or after the result shows too. */
@@ -474,7 +474,7 @@ bool properties_hold_at_size(KernelDevice *device)
     bool held = run_case((Case){.device = device, .count = 10 << 20}, cast, "a cast of several pieces");
     for (KernelFloat type = KERNEL_FP32; type <= KERNEL_BF16; type++)
         held &= run_case((Case){.device = device, .type = type, .count = 300000}, search_all,
-                         "a search of two chunks");
+                         "a search of two transfers");
     return held;
 }
 

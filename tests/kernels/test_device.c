@@ -17,7 +17,7 @@
 enum {
     READ = 300 << 10,
     LARGE = 3 << 20
-}; /* in elements: two chunks of fp32, and more than a lane has slots */
+}; /* in elements: two transfers of fp32, and more than a lane has slots */
 
 static float weights[LARGE];
 static uint16_t halves[LARGE];

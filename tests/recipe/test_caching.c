@@ -20,7 +20,7 @@ static void *read_whole(void *recipe)
     return NULL;
 }
 
-static void many_readers_and_the_store_compute_a_unit_once(void **state)
+static void many_readers_and_the_store_compute_a_recipe_once(void **state)
 {
     (void)state;
     restart((RuntimeOptions){.cache = CACHE_AUTO});
@@ -48,8 +48,8 @@ static void the_same_weights_in_another_layout_share_an_entry(void **state)
     assert_in_range(runtime_cache_bytes(runtime), before, before + KIB);
 }
 
-/* It is larger than the ring, so the store finds some chunks and computes the rest. */
-static void a_transposed_unit_is_right_from_whichever_chunk_a_band_begins(void **state)
+/* It is larger than the ring, so the store finds some extents and computes the rest. */
+static void a_transposed_recipe_is_right_from_whichever_extent_a_band_begins(void **state)
 {
     (void)state;
     enum { ROWS = 4999, COLUMNS = 4001, BYTES = 2 * ROWS * COLUMNS, PART = 300 * KIB };
@@ -113,7 +113,7 @@ static void every_parameter_is_part_of_the_key(void **state)
     }
 }
 
-static void warming_stores_more_units_than_the_queue_holds(void **state)
+static void warming_stores_more_recipes_than_the_queue_holds(void **state)
 {
     (void)state;
     enum { UNITS = 20000 };
@@ -133,11 +133,11 @@ static void warming_stores_more_units_than_the_queue_holds(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        FIXTURE_TEST(many_readers_and_the_store_compute_a_unit_once),
+        FIXTURE_TEST(many_readers_and_the_store_compute_a_recipe_once),
         FIXTURE_TEST(the_same_weights_in_another_layout_share_an_entry),
-        FIXTURE_TEST(a_transposed_unit_is_right_from_whichever_chunk_a_band_begins),
+        FIXTURE_TEST(a_transposed_recipe_is_right_from_whichever_extent_a_band_begins),
         FIXTURE_TEST(every_parameter_is_part_of_the_key),
-        FIXTURE_TEST(warming_stores_more_units_than_the_queue_holds),
+        FIXTURE_TEST(warming_stores_more_recipes_than_the_queue_holds),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

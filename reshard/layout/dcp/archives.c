@@ -14,7 +14,7 @@ typedef struct {
     size_t number;
     int axes;
     int64_t items[MAX_STACKS];
-    const Logical *like; /* one item; NULL for objects */
+    const Logical *example; /* one item; NULL for objects */
 } Listing;
 
 typedef struct {
@@ -125,17 +125,17 @@ static const Archive *store(Archives *archives, Archive content)
 
 /* ---- Names ---- */
 
-static void mention(Archives *archives, const EntryName *name, const Logical *like, Mention entry)
+static void mention(Archives *archives, const EntryName *name, const Logical *example, Mention entry)
 {
     Arena *arena = archives->plan->arena;
     Listing *listing = map_get(&archives->listings, name->name);
     if (!listing) {
         listing = NEW(arena, Listing);
-        *listing =
-            (Listing){arena_strdup(arena, name->name), archives->listing_count++, name->axes, .like = like};
+        *listing = (Listing){arena_strdup(arena, name->name), archives->listing_count++, name->axes,
+                             .example = example};
         map_set(arena, &archives->listings, listing->name, listing);
-    } else if (listing->axes != name->axes || !like != !listing->like || (!name->axes && !entry.first_row) ||
-               (like && !logical_alike(like, listing->like))) {
+    } else if (listing->axes != name->axes || !example != !listing->example ||
+               (!name->axes && !entry.first_row) || (example && !logical_alike(example, listing->example))) {
         refuse("%s: several tensors that are not alike would be %s in a distributed checkpoint; leave out "
                "format=",
                archives->plan->model->label, name->name);
@@ -196,9 +196,9 @@ static const char *dotted(Arena *arena, const int64_t *numbers, int count, const
 static DcpEntry new_entry(Arena *arena, const Mention *first)
 {
     const Listing *listing = first->listing;
-    if (listing->like)
-        return (DcpEntry){listing->name, .dtype = listing->like->dtype,
-                          .shape = in_stack(&listing->like->shape, listing->axes, listing->items)};
+    if (listing->example)
+        return (DcpEntry){listing->name, .dtype = listing->example->dtype,
+                          .shape = in_stack(&listing->example->shape, listing->axes, listing->items)};
     return (DcpEntry){.name = arena_printf(arena, "%s/shard_%s_%s", listing->name,
                                            dotted(arena, first->index, listing->axes, "0"),
                                            dotted(arena, listing->items, listing->axes, "1"))};
@@ -227,7 +227,7 @@ static const Recipe *build_metadata(Arena *arena, const VirtualFile *file)
     DcpEntries entries = {0};
     FOR_EACH(entry, archives->mentions) {
         size_t *end = &ends[entry->listing->number];
-        if (!*end || !entry->listing->like) {
+        if (!*end || !entry->listing->example) {
             PUSH(scratch, entries, new_entry(scratch, entry));
             *end = entries.count;
         }

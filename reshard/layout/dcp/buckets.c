@@ -4,8 +4,9 @@
  *     [chained_I.]optimizer.distributed.dp_group_idx_G.gbuf_idx_B.dtype_TYPE.bucket_idx_N.exp_avg
  *
  * I is 1 for the experts' optimizer, if they have their own. G counts tensor-parallel ranks, then expert
- * ranks, then stages; B counts a stage's chunks. A buffer's buckets hold the rank's pieces in reverse order,
- * and none spans two buckets. Their lengths thus show which layers a chunk has, however the job divided them.
+ * ranks, then stages; B counts a stage's model chunks. A buffer's buckets hold the rank's pieces in reverse
+ * order, and none spans two buckets. Their lengths thus show which layers a model chunk has, however the job
+ * divided them.
  */
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/layout/dcp/order.h"
@@ -36,7 +37,7 @@ static const char *split_part(const char *name, int *part)
     Match match;
     bool is_chained = pattern_match("chained_{part}.*", name, &match);
     *part = is_chained ? (int)match_number(&match, "part") : 0;
-    if (*part > PART_EXPERTS)
+    if (*part > CHAINED_EXPERTS)
         refuse("%s is of a chain of more than two optimizers", name);
     return is_chained ? match.captures[1].text : name;
 }
@@ -92,7 +93,7 @@ static void add_bucket(Unpacker *unpacker, const DcpEntry *entry)
     void **by_kind = map_place(scratch, &unpacker->buckets, &key, sizeof key);
     *by_kind = *by_kind ? *by_kind : NEW(scratch, Map);
     map_set(scratch, *by_kind, kind, (void *)distributed_tensor(unpacker->saved, entry));
-    unpacker->has_two |= part == PART_EXPERTS;
+    unpacker->has_two |= part == CHAINED_EXPERTS;
 }
 
 /* NULL if there is none. */
@@ -179,7 +180,7 @@ static bool take_buffer(const Unpacker *unpacker, Arena *scratch, const Params *
     return true;
 }
 
-/* ---- All chunks ---- */
+/* ---- All model chunks ---- */
 
 typedef struct {
     int first, end; /* of its layers */
@@ -187,14 +188,13 @@ typedef struct {
 } LayerSpan;
 
 /* Those of one optimizer on one expert rank. */
-static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, OptimizerPart part,
-                        int expert_rank)
+static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, Chained part, int expert_rank)
 {
     const Model *model = unpacker->model;
     Facts *facts = &unpacker->saved->checkpoint->facts;
     int64_t experts = facts_count(facts, "saved_experts");
     Param *embedding = model->family->tied_to ? map_get(&model->by_name, model->family->tied_to) : NULL;
-    bool has_copies = embedding && span.is_last && !span.is_first && part == PART_DENSE;
+    bool has_copies = embedding && span.is_last && !span.is_first && part == CHAINED_DENSE;
     Params params = {0};
     if (has_copies && value_is_true(facts_get(facts, "$last_stage_embeds")))
         PUSH(arena, params, embedding);
@@ -203,7 +203,7 @@ static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, 
                        : entry->layer == AFTER_LAYERS ? span.is_last
                                                       : entry->layer >= span.first && entry->layer < span.end;
         bool is_apart = unpacker->has_two && entry->expert >= 0;
-        if (is_here && is_apart == (part == PART_EXPERTS) &&
+        if (is_here && is_apart == (part == CHAINED_EXPERTS) &&
             (!is_apart || (experts && (int64_t)entry->expert * unpacker->sizes.ep / experts == expert_rank)))
             PUSH(arena, params, entry->param);
     }
@@ -213,24 +213,25 @@ static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, 
 }
 
 /* Returns the end of its layers. */
-static int take_dense(const Unpacker *unpacker, Arena *scratch, LayerSpan span, int chunk, int layers)
+static int take_dense(const Unpacker *unpacker, Arena *scratch, LayerSpan span, int model_chunk, int layers)
 {
-    BucketKey key = {PART_DENSE, chunk % unpacker->sizes.pp * unpacker->sizes.mp, chunk / unpacker->sizes.pp,
-                     0};
+    BucketKey key = {CHAINED_DENSE, model_chunk % unpacker->sizes.pp * unpacker->sizes.mp,
+                     model_chunk / unpacker->sizes.pp, 0};
     for (span.end = span.is_last ? layers : span.first; span.end <= layers; span.end++) {
-        Params params = params_of(unpacker, scratch, span, PART_DENSE, 0);
+        Params params = params_of(unpacker, scratch, span, CHAINED_DENSE, 0);
         if (take_buffer(unpacker, scratch, &params, key, unpacker->sizes.mp))
             return span.end;
     }
     refuse_misfit(unpacker);
 }
 
-/* Returns whether the chunk has any. */
+/* Returns whether the model chunk has any. */
 static bool take_experts(const Unpacker *unpacker, Arena *scratch, LayerSpan span, int stage, int buffer)
 {
     for (int rank = 0; rank < unpacker->sizes.ep; rank++) {
-        Params params = params_of(unpacker, scratch, span, PART_EXPERTS, rank);
-        BucketKey key = {PART_EXPERTS, (stage * unpacker->sizes.ep + rank) * unpacker->expert_mp, buffer, 0};
+        Params params = params_of(unpacker, scratch, span, CHAINED_EXPERTS, rank);
+        BucketKey key = {CHAINED_EXPERTS, (stage * unpacker->sizes.ep + rank) * unpacker->expert_mp, buffer,
+                         0};
         if (!params.count)
             return false;
         if (!take_buffer(unpacker, scratch, &params, key, unpacker->expert_mp))
@@ -274,14 +275,14 @@ void buckets_read(Distributed *saved, const BucketEntries *entries)
 
     int layers = model_count_numbered(model, &model->family->layers, "layer");
     int pp = unpacker.sizes.pp;
-    int chunks = pp * unpacker.sizes.vpp;
+    int model_chunks = pp * unpacker.sizes.vpp;
     int *expert_buffers = NEW_ARRAY(saved->scratch, int, (size_t)pp);
     Arena *scratch = arena_child(saved->scratch);
-    for (int chunk = 0, first = 0; chunk < chunks; chunk++) {
-        LayerSpan span = {first, .is_first = !chunk, .is_last = chunk == chunks - 1};
-        first = span.end = take_dense(&unpacker, scratch, span, chunk, layers);
-        expert_buffers[chunk % pp] +=
-            take_experts(&unpacker, scratch, span, chunk % pp, expert_buffers[chunk % pp]);
+    for (int model_chunk = 0, first = 0; model_chunk < model_chunks; model_chunk++) {
+        LayerSpan span = {first, .is_first = !model_chunk, .is_last = model_chunk == model_chunks - 1};
+        first = span.end = take_dense(&unpacker, scratch, span, model_chunk, layers);
+        expert_buffers[model_chunk % pp] +=
+            take_experts(&unpacker, scratch, span, model_chunk % pp, expert_buffers[model_chunk % pp]);
         arena_clear(scratch);
     }
     FOR_EACH(entry, unpacker.params)

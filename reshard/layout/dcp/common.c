@@ -12,11 +12,11 @@
 
 /* Older jobs leave out the groups that a stage has no members of, so this takes the one with the most. NULL
  * if there is none. */
-static const Object *saved_part(const Model *model, OptimizerPart part)
+static const Object *saved_chained(const Model *model, Chained chained)
 {
     const Object *fullest = NULL;
     FOR_EACH(set, model->templates.sets) {
-        const Object *own = megatron_part(*set, part);
+        const Object *own = megatron_chained(*set, chained);
         if (megatron_groups(own) &&
             (!fullest || megatron_groups(own)->items.count > megatron_groups(fullest)->items.count))
             fullest = own;
@@ -45,7 +45,7 @@ static Object *common_state(Arena *arena, const Object *saved)
     return state;
 }
 
-static Object *describe_part(Arena *arena, const Object *saved)
+static Object *describe_chained(Arena *arena, const Object *saved)
 {
     const Object *saved_inner = megatron_inner(saved);
     Object *groups = object_container(arena, OBJECT_LIST);
@@ -78,7 +78,7 @@ static Object *describe_experts(const Plan *plan, const Object *dense)
                          "%s: the optimizer has more than Megatron-LM's two groups, and no file records "
                          "which of them the experts would have; leave out ep=",
                          model->label));
-    Object *experts = describe_part(plan->arena, dense);
+    Object *experts = describe_chained(plan->arena, dense);
     megatron_groups_arrange(plan->arena, experts, arrangement);
     return experts;
 }
@@ -87,7 +87,7 @@ static Object *describe_optimizer(Plan *plan, const Object *dense)
 {
     Arena *arena = plan->arena;
     const Model *model = plan->model;
-    const Object *experts = saved_part(model, PART_EXPERTS);
+    const Object *experts = saved_chained(model, CHAINED_EXPERTS);
     if (experts && !value_is_true(object_get(object_at(megatron_groups(experts), 0), "is_expert_parallel")))
         optimizer_refuse(
             arena_printf(arena,
@@ -102,11 +102,11 @@ static Object *describe_optimizer(Plan *plan, const Object *dense)
                     model->label, is_chain ? "with" : "without", is_chain ? "without" : "with",
                     is_chain ? "1" : "N");
     if (!is_chain)
-        return describe_part(arena, dense);
+        return describe_chained(arena, dense);
     Object *chain = object_container(arena, OBJECT_DICT);
-    object_put(arena, chain, object_int(arena, PART_DENSE), describe_part(arena, dense));
-    object_put(arena, chain, object_int(arena, PART_EXPERTS),
-               experts ? describe_part(arena, experts) : describe_experts(plan, dense));
+    object_put(arena, chain, object_int(arena, CHAINED_DENSE), describe_chained(arena, dense));
+    object_put(arena, chain, object_int(arena, CHAINED_EXPERTS),
+               experts ? describe_chained(arena, experts) : describe_experts(plan, dense));
     return chain;
 }
 
@@ -116,7 +116,7 @@ CommonPlan common_plan(Plan *plan)
     if (plan->view.drop_optimizer)
         return (CommonPlan){0};
     megatron_optimizer_check(plan);
-    const Object *dense = saved_part(model, PART_DENSE);
+    const Object *dense = saved_chained(model, CHAINED_DENSE);
     if (!dense &&
         !object_is_none(object_get(model->templates.sets.items[0]->shards[0].graph.root, "optimizer")))
         optimizer_refuse(

@@ -65,11 +65,11 @@ typedef struct {
     Logical logical;
     Range range;
     const char *entry;
-} Chunk;
+} ChunkTensor;
 
 static const Recipe *select_chunk(Arena *arena, const Logical *self, const Box *box)
 {
-    const Chunk *chunk = (const Chunk *)self;
+    const ChunkTensor *chunk = (const ChunkTensor *)self;
     Arena *scratch = arena_child(arena);
     const char *name = range_name(scratch, &chunk->range, chunk->entry);
     const Tensor *tensor = object_as_tensor(parse_range(arena, scratch, &chunk->range, name));
@@ -87,10 +87,10 @@ static const Recipe *select_chunk(Arena *arena, const Logical *self, const Box *
 static const Logical *lazy_chunk(Distributed *saved, const DcpEntry *entry, const DcpChunk *described,
                                  const char *name)
 {
-    Chunk *chunk = NEW(saved->arena, Chunk);
-    *chunk = (Chunk){{select_chunk, entry->dtype, dcp_chunk_shape(entry, described)},
-                     find_range(saved, entry, described),
-                     name};
+    ChunkTensor *chunk = NEW(saved->arena, ChunkTensor);
+    *chunk = (ChunkTensor){{select_chunk, entry->dtype, dcp_chunk_shape(entry, described)},
+                           find_range(saved, entry, described),
+                           name};
     /* That writer records a length with no room for an archive, and an offset that leads nowhere. */
     if (described->length == (uint64_t)shape_elements(&chunk->logical.shape) * entry->dtype->size)
         refuse("%s holds %s as safetensors, which is not supported in a .distcp file; save it again with "

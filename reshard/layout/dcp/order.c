@@ -32,7 +32,7 @@ OrderedParams params_in_order(Arena *arena, Checkpoint *checkpoint)
     const Model *model = &checkpoint->model;
     const Family *family = model->family;
     OrderedParams ordered = {0};
-    Params trained = megatron_trained(arena, family, &model->sizes, &model->params, PART_DENSE);
+    Params trained = megatron_trained(arena, family, &model->sizes, &model->params, CHAINED_DENSE);
     FOR_EACH(param, trained) {
         const char *name = (*param)->name;
         OrderedParam entry = {*param,

@@ -153,7 +153,7 @@ static void read_object(Reading *reading, const DcpEntry *entry)
 
 /* ---- The model ---- */
 
-static int part_of_model(const Family *family, const char *name)
+static int position_in_model(const Family *family, const char *name)
 {
     return pattern_match_any(&family->first_stage, name, NULL) ? 0
            : pattern_match_any(&family->layers, name, NULL)    ? 1
@@ -164,8 +164,8 @@ static int compare_items(const void *a, const void *b, void *family)
 {
     const char *first = ((const Item *)a)->name;
     const char *second = ((const Item *)b)->name;
-    int parts = part_of_model(family, first) - part_of_model(family, second);
-    return parts ? parts : strverscmp(first, second);
+    int order = position_in_model(family, first) - position_in_model(family, second);
+    return order ? order : strverscmp(first, second);
 }
 
 static void add_state(Reading *reading, const Param *param, const Item *item)
@@ -260,8 +260,8 @@ static void describe_optimizer(void *argument)
         optimizer = buckets_describe(reading->saved, &reading->buckets);
     } else if (object_at(optimizer, 0)) {
         Object *chain = object_container(arena, OBJECT_LIST);
-        for (int64_t part = 0; object_at(optimizer, part); part++)
-            object_append(arena, chain, object_at(optimizer, part));
+        for (int64_t i = 0; object_at(optimizer, i); i++)
+            object_append(arena, chain, object_at(optimizer, i));
         optimizer = chain;
     }
     if (object_is_none(optimizer) || (!reading->buckets.count && !reading->state.count))
@@ -305,7 +305,7 @@ static const char *default_writer(const Model *model, const View *view)
 }
 
 /* It has that layout's name, so that the same families are considered. */
-static const Reader torch_dist_reader = {.name = "megatron", .default_writer = default_writer};
+static const Reader torch_dist_reader = {.layout = "megatron", .default_writer = default_writer};
 
 static const Family *naming_family(const Checkpoint *checkpoint)
 {

@@ -57,9 +57,9 @@ static bool layers_are_alike(Arena *arena, const Model *model, const char *const
                 continue;
             if (!pass && !match_number(&match, "layer"))
                 map_set(arena, &first_layer, key, (void *)param->value.whole);
-            const Logical *like =
+            const Logical *example =
                 pass ? map_get(&first_layer, match_renumber(arena, &match, "layer", 0)) : NULL;
-            if (pass && !logical_alike(like, param->value.whole))
+            if (pass && !logical_alike(example, param->value.whole))
                 return false;
             count += (size_t)pass;
         }

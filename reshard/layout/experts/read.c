@@ -92,7 +92,7 @@ Experts *experts_open(Checkpoint *checkpoint, const ShardSet *set)
     Folder *folder = checkpoint->folder;
     const Object *root = set->shards[0].graph.root;
     const Object *counts = object_get(root, "num_experts");
-    if (!object_is_sequence(counts) || !counts->items.count || checkpoint->model.family->parts.count)
+    if (!object_is_sequence(counts) || !counts->items.count || checkpoint->model.family->weight_files.count)
         return NULL;
     const char *pattern = object_text(facts_get(&checkpoint->facts, "$expert_tensors"));
     const Name *first = folder_name(folder, file_name(folder->arena, 0, 0));

@@ -31,7 +31,7 @@ static bool is_known_architecture(Folder *folder)
     if (!folder_neighbour(folder, CONFIG)->content)
         return false;
     Evidence evidence = {.neighbours = &folder->neighbours};
-    Families candidates = catalog_candidates(folder->arena, catalog, hf_reader.name, NULL);
+    Families candidates = catalog_candidates(folder->arena, catalog, hf_reader.layout, NULL);
     FOR_EACH(family, candidates) {
         Facts facts = {.arena = folder->arena, .definitions = &(*family)->facts, .evidence = &evidence};
         if (catalog->chosen || value_is_true(facts_evaluate(&facts, (*family)->detect)))

@@ -1,9 +1,9 @@
-/* distrib_optim.pt. For each chunk it has flat buffers of master weights and moments, with no names:
+/* distrib_optim.pt. For each model chunk it has flat buffers of master weights and moments, with no names:
  *
  *     {"buckets_coalesced": True, 0: {(param type, gradient type): {"param": ..., "numel_unpadded": n}}}
  *
- * A buffer holds the chunk's parameters in reverse. A job pads each to a multiple of 64 elements unless a
- * bucket ends there, and where buckets end follows from its `args`. Older jobs pad none.
+ * A buffer holds the model chunk's parameters in reverse. A job pads each to a multiple of 64 elements unless
+ * a bucket ends there, and where buckets end follows from its `args`. Older jobs pad none.
  */
 #include <inttypes.h>
 
@@ -22,9 +22,9 @@ struct DistribOptim {
 };
 
 /* Every expert rank has the same dense parameters, and the first saves their state. */
-static bool is_saved(OptimizerPart part, int expert_rank)
+static bool is_saved(Chained chained, int expert_rank)
 {
-    return part == PART_EXPERTS || expert_rank == 0;
+    return chained == CHAINED_EXPERTS || expert_rank == 0;
 }
 
 /* ---- Where each parameter lies ---- */
@@ -32,23 +32,23 @@ static bool is_saved(OptimizerPart part, int expert_rank)
 enum { UNKNOWN_BUCKETS = -1, NO_PADDING = 1 /* as if each parameter ended a bucket */ };
 
 typedef struct {
-    int64_t *starts; /* by the param's place in the chunk */
+    int64_t *starts; /* by the param's place in the model chunk */
     int64_t elements;
     const Param *padded; /* the first that is, or would be but for a bucket's end; or NULL */
 } BufferLayout;
 
-/* How a job divides the buffers of a chunk. Only the first one's are divided by size. */
+/* How a job divides the buffers of a model chunk. Only the first one's are divided by size. */
 typedef struct {
     int64_t size;       /* at which a bucket ends; 0 for none; or UNKNOWN_BUCKETS */
     const char *shared; /* an embedding with a copy on another stage, which so has a bucket of its own */
 } Bucketing;
 
 static Bucketing bucketing_of(const Family *family, Facts *facts, const char *fact, int pp,
-                              bool is_first_chunk)
+                              bool is_first_model_chunk)
 {
     Bucketing bucketing = {.size = UNKNOWN_BUCKETS};
     if (object_integer(facts_get(facts, fact), &bucketing.size) || facts_get(facts, "$bucket_size"))
-        bucketing.size = is_first_chunk ? bucketing.size : 0;
+        bucketing.size = is_first_model_chunk ? bucketing.size : 0;
     bool has_copy = value_is_true(facts_get(facts, "head_is_tied")) ||
                     value_is_true(facts_get(facts, "$last_stage_embeds"));
     bucketing.shared = pp > 1 && has_copy ? family->tied_to : NULL;
@@ -98,13 +98,13 @@ typedef struct {
     Checkpoint *checkpoint;
     DistribOptim *distributed;
     const ShardSet *set;
-    OptimizerPart part;
+    Chained chained;
 } Joiner;
 
 static const Object *buffers_of(const Joiner *joiner, int rank)
 {
     const Object *root = joiner->set->shards[rank].graph.root;
-    const Object *buffers = joiner->checkpoint->model.sizes.ep > 1 ? object_at(root, joiner->part) : root;
+    const Object *buffers = joiner->checkpoint->model.sizes.ep > 1 ? object_at(root, joiner->chained) : root;
     if (!value_is_true(object_get(buffers, "buckets_coalesced")))
         refuse("%s is not in the one form whose order is known, with buckets_coalesced",
                joiner->set->names[rank]);
@@ -141,7 +141,8 @@ static bool has_length(const Joiner *joiner, int index, int64_t elements)
     return flat && shape_elements(&flat->shape) == elements;
 }
 
-static BufferLayout find_layout(const Joiner *joiner, int index, const Params *params, bool is_first_chunk)
+static BufferLayout find_layout(const Joiner *joiner, int index, const Params *params,
+                                bool is_first_model_chunk)
 {
     Model *model = &joiner->checkpoint->model;
     int64_t *sizes = NEW_ARRAY(joiner->arena, int64_t, params->count);
@@ -154,7 +155,7 @@ static BufferLayout find_layout(const Joiner *joiner, int index, const Params *p
         sizes[param - params->items] = shape_elements(&pieces[0]->shape);
     }
     Bucketing bucketing = bucketing_of(model->family, &joiner->checkpoint->facts, "$bucket_size",
-                                       model->sizes.pp, is_first_chunk);
+                                       model->sizes.pp, is_first_model_chunk);
     BufferLayout layout = lay_out(joiner->arena, params, sizes, bucketing);
     BufferLayout unpadded = lay_out(joiner->arena, params, sizes, (Bucketing){.size = NO_PADDING});
     if (params->count && has_length(joiner, index, unpadded.elements)) {
@@ -201,14 +202,14 @@ static void join_buffer(const Joiner *joiner, int index, int kind, const Params 
     }
 }
 
-static void join_part(const Joiner *joiner, int stage, int expert_rank)
+static void join_chained(const Joiner *joiner, int stage, int expert_rank)
 {
     const Checkpoint *checkpoint = joiner->checkpoint;
     int index = 0;
     for (int virtual_stage = 0; virtual_stage < checkpoint->model.sizes.vpp; virtual_stage++) {
-        Params params =
-            megatron_trained(joiner->arena, checkpoint->model.family, &checkpoint->model.sizes,
-                             megatron_chunk(checkpoint, stage, virtual_stage, expert_rank), joiner->part);
+        Params params = megatron_trained(joiner->arena, checkpoint->model.family, &checkpoint->model.sizes,
+                                         megatron_model_chunk(checkpoint, stage, virtual_stage, expert_rank),
+                                         joiner->chained);
         BufferLayout layout = find_layout(joiner, index, &params, !stage && !virtual_stage);
         for (int kind = 0; params.count && kind < KINDS; kind++)
             join_buffer(joiner, index, kind, &params, &layout);
@@ -226,10 +227,10 @@ void megatron_distributed_join(Checkpoint *checkpoint, DistribOptim *distributed
     for (int kind = 1; kind < KINDS; kind++)
         distributed->keys[kind] = object_string(arena, kinds[kind]);
     for (int set = 0; set < sizes->pp * sizes->ep; set++) {
-        for (int part = 0; part < megatron_parts(sizes); part++) {
-            Joiner joiner = {arena, checkpoint, distributed, distributed->sets[set], (OptimizerPart)part};
-            if (is_saved(joiner.part, set % sizes->ep))
-                join_part(&joiner, set / sizes->ep, set % sizes->ep);
+        for (int chained = 0; chained < megatron_chain_length(sizes); chained++) {
+            Joiner joiner = {arena, checkpoint, distributed, distributed->sets[set], (Chained)chained};
+            if (is_saved(joiner.chained, set % sizes->ep))
+                join_chained(&joiner, set / sizes->ep, set % sizes->ep);
         }
     }
 }
@@ -243,7 +244,7 @@ typedef struct {
 
 typedef struct {
     const DistribOptim *distributed;
-    VECTOR(BufferPlan) buffers[PART_EXPERTS + 1];
+    VECTOR(BufferPlan) buffers[CHAINED_EXPERTS + 1];
 } Contents;
 
 static const Recipe *compose_kind(Arena *arena, const VirtualFile *file, const BufferPlan *planned,
@@ -280,16 +281,16 @@ static Object *compose_buffer(Arena *arena, const VirtualFile *file, const Buffe
     return by_types;
 }
 
-static Object *compose_part(Arena *arena, const VirtualFile *file, OptimizerPart part)
+static Object *compose_chained(Arena *arena, const VirtualFile *file, Chained chained)
 {
     const Contents *contents = file->subject;
-    if (!is_saved(part, file->place.ep))
+    if (!is_saved(chained, file->place.ep))
         return object_none(arena);
     Object *buffers = object_container(arena, OBJECT_DICT);
     object_set(arena, buffers, "buckets_coalesced", object_bool(arena, true));
-    for (size_t i = 0; i < contents->buffers[part].count; i++)
+    for (size_t i = 0; i < contents->buffers[chained].count; i++)
         object_put(arena, buffers, object_int(arena, (int64_t)i),
-                   compose_buffer(arena, file, &contents->buffers[part].items[i]));
+                   compose_buffer(arena, file, &contents->buffers[chained].items[i]));
     return buffers;
 }
 
@@ -297,11 +298,11 @@ static const Recipe *build_state(Arena *arena, const VirtualFile *file)
 {
     const Contents *contents = file->subject;
     Graph graph = contents->distributed->sets[0]->shards[0].graph;
-    graph.root = compose_part(arena, file, PART_DENSE);
+    graph.root = compose_chained(arena, file, CHAINED_DENSE);
     if (file->plan->sizes.ep > 1) {
         Object *both = object_container(arena, OBJECT_LIST);
         object_append(arena, both, graph.root);
-        object_append(arena, both, compose_part(arena, file, PART_EXPERTS));
+        object_append(arena, both, compose_chained(arena, file, CHAINED_EXPERTS));
         graph.root = both;
     }
     return torch_write(arena, graph, !file->plan->options->no_crc);
@@ -312,7 +313,8 @@ static const Recipe *build_copy(Arena *arena, const VirtualFile *file)
     return recipe_source(arena, ((const ShardSet *)file->subject)->shards[file->place.mp].source);
 }
 
-static BufferPlan plan_buffer(Plan *plan, const DistribOptim *distributed, Params params, bool is_first_chunk)
+static BufferPlan plan_buffer(Plan *plan, const DistribOptim *distributed, Params params,
+                              bool is_first_model_chunk)
 {
     Arena *arena = plan->arena;
     int64_t *sizes = NEW_ARRAY(arena, int64_t, params.count);
@@ -321,7 +323,7 @@ static BufferPlan plan_buffer(Plan *plan, const DistribOptim *distributed, Param
         sizes[i] = shape_elements(&shape);
     }
     Bucketing bucketing = bucketing_of(plan->model->family, &plan->facts, "$lasting_bucket_size",
-                                       plan->sizes.pp, is_first_chunk);
+                                       plan->sizes.pp, is_first_model_chunk);
     if (distributed->never_pads)
         bucketing.size = NO_PADDING;
     BufferLayout layout = lay_out(arena, &params, sizes, bucketing);
@@ -337,12 +339,12 @@ static const Contents *plan_contents(Plan *plan, const DistribOptim *distributed
 {
     Contents *contents = NEW(plan->arena, Contents);
     contents->distributed = distributed;
-    for (int part = 0; part < megatron_parts(&plan->sizes); part++) {
+    for (int chained = 0; chained < megatron_chain_length(&plan->sizes); chained++) {
         for (int virtual_stage = 0; virtual_stage < plan->sizes.vpp; virtual_stage++) {
             Params params = megatron_trained(plan->arena, plan->model->family, &plan->sizes,
-                                             &virtual_stages[virtual_stage], (OptimizerPart)part);
+                                             &virtual_stages[virtual_stage], (Chained)chained);
             if (params.count)
-                PUSH(plan->arena, contents->buffers[part],
+                PUSH(plan->arena, contents->buffers[chained],
                      plan_buffer(plan, distributed, params, !stage && !virtual_stage));
         }
     }

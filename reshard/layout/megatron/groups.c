@@ -4,10 +4,10 @@
 
 static const char *const master_keys[] = {"fp32_from_fp16_params", "fp32_from_fp16"};
 
-const Object *megatron_part(const ShardSet *set, OptimizerPart part)
+const Object *megatron_chained(const ShardSet *set, Chained chained)
 {
     const Object *saved = object_get(set->shards[0].graph.root, "optimizer");
-    return object_is_sequence(saved) ? object_at(saved, part) : part == PART_DENSE ? saved : NULL;
+    return object_is_sequence(saved) ? object_at(saved, chained) : chained == CHAINED_DENSE ? saved : NULL;
 }
 
 Object *megatron_inner(const Object *optimizer)

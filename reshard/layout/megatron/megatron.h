@@ -1,5 +1,6 @@
 /* Megatron-LM's "torch" format: one mp_rank_TT[_PPP][_EEE]/model_optim_rng.pt for each tensor-parallel rank,
- * pipeline stage and expert rank. Layers are numbered from 0 in each chunk, and experts on each expert rank.
+ * pipeline stage and expert rank. Layers are numbered from 0 in each model chunk, and experts on each expert
+ * rank.
  *
  * A checkpoint has one ShardSet for each stage and expert rank, the expert rank varying fastest.
  */
@@ -24,7 +25,7 @@ typedef struct MegatronOptimizer MegatronOptimizer;
 typedef struct {
     int numbers; /* in the name of a rank's folder */
     Stages stages;
-    Params *chunks;               /* what each holds of the model, in the job's order; see megatron_chunk() */
+    Params *model_chunks; /* what each holds of the model, in the job's order; see megatron_model_chunk() */
     MegatronOptimizer *optimizer; /* NULL if it has none, or none is wanted */
 } Megatron;
 
@@ -49,12 +50,13 @@ static inline Megatron *megatron_state(const Model *model)
     return model->templates.own;
 }
 
-static inline const Params *megatron_chunk(const Checkpoint *checkpoint, int stage, int virtual_stage,
-                                           int expert_rank)
+static inline const Params *megatron_model_chunk(const Checkpoint *checkpoint, int stage, int virtual_stage,
+                                                 int expert_rank)
 {
     const Megatron *state = megatron_state(&checkpoint->model);
-    return &state->chunks[stages_chunk(&state->stages, stage, virtual_stage) * checkpoint->model.sizes.ep +
-                          expert_rank];
+    return &state->model_chunks[stages_model_chunk(&state->stages, stage, virtual_stage) *
+                                    checkpoint->model.sizes.ep +
+                                expert_rank];
 }
 
 /* The index of the source's set that a place in the view is modelled on. */

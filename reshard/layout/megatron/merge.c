@@ -1,4 +1,4 @@
-/* From the chunks of all stages and expert ranks to the model that a job with one of each would hold. */
+/* Joins the model chunks of all stages and expert ranks into the model of a job with one of each. */
 #include <inttypes.h>
 #include <sys/param.h>
 
@@ -11,15 +11,15 @@ typedef struct {
     Arena *scratch;
     const char *head; /* the name of the last stage's copy of a tied embedding */
     Checkpoint *checkpoint;
-    Model *locals;     /* under the files' own names, by chunk and then by expert rank */
+    Model *locals;     /* under the files' own names, by model chunk and then by expert rank */
     int local_experts; /* on one expert rank */
     Map holders;       /* the local params that are copies of one of the model's, by its address */
     Map merged;        /* the model's param, by the address of a local one */
 } Merger;
 
-static Model *local_model(const Merger *merger, int chunk, int expert_rank)
+static Model *local_model(const Merger *merger, int model_chunk, int expert_rank)
 {
-    return &merger->locals[chunk * merger->checkpoint->model.sizes.ep + expert_rank];
+    return &merger->locals[model_chunk * merger->checkpoint->model.sizes.ep + expert_rank];
 }
 
 /* The family says how to rename, so it is first detected from the names as they are. */
@@ -61,12 +61,12 @@ static void count_layers_and_experts(Merger *merger, Stages *stages)
     Checkpoint *checkpoint = merger->checkpoint;
     const Family *family = checkpoint->model.family;
     *stages = (Stages){checkpoint->model.sizes.pp, checkpoint->model.sizes.vpp, NULL};
-    int *bounds = NEW_ARRAY(merger->arena, int, (size_t)stages_chunks(stages) + 1);
+    int *bounds = NEW_ARRAY(merger->arena, int, (size_t)stages_model_chunks(stages) + 1);
     stages->bounds = bounds;
-    for (int chunk = 0; chunk < stages_chunks(stages); chunk++) {
-        const Model *local = local_model(merger, chunk, 0);
+    for (int model_chunk = 0; model_chunk < stages_model_chunks(stages); model_chunk++) {
+        const Model *local = local_model(merger, model_chunk, 0);
         int experts = model_count_numbered(local, &family->experts, "expert");
-        bounds[chunk + 1] = bounds[chunk] + model_count_numbered(local, &family->layers, "layer");
+        bounds[model_chunk + 1] = bounds[model_chunk] + model_count_numbered(local, &family->layers, "layer");
         merger->local_experts = MAX(merger->local_experts, experts);
     }
     check_count(checkpoint, "layers", stages_layers(stages));
@@ -132,26 +132,26 @@ static void check_known_replica(Checkpoint *checkpoint, const Param *param)
                param->files[0], param->name);
 }
 
-static const Param *counterpart(const Merger *merger, int chunk, int expert_rank, const Param *first)
+static const Param *counterpart(const Merger *merger, int model_chunk, int expert_rank, const Param *first)
 {
     const Checkpoint *checkpoint = merger->checkpoint;
-    const Model *local = local_model(merger, chunk, expert_rank);
+    const Model *local = local_model(merger, model_chunk, expert_rank);
     const Param *param = map_get(&local->by_name, first->name);
-    if (param && local->params.count == local_model(merger, chunk, 0)->params.count)
+    if (param && local->params.count == local_model(merger, model_chunk, 0)->params.count)
         return param;
     const ShardSet *set =
         checkpoint->model.templates.sets
-            .items[chunk % checkpoint->model.sizes.pp * checkpoint->model.sizes.ep + expert_rank];
+            .items[model_chunk % checkpoint->model.sizes.pp * checkpoint->model.sizes.ep + expert_rank];
     refuse("%s and %s hold different tensors; these shards do not belong together, so restore the right file",
            first->files[0], set->names[0]);
 }
 
 /* The order is that of one expert rank, with each run of experts followed by the same run of the others. */
-static void merge_chunk(Merger *merger, int chunk, int first_layer)
+static void merge_model_chunk(Merger *merger, int model_chunk, int first_layer)
 {
     const Checkpoint *checkpoint = merger->checkpoint;
     const Strings *experts = &checkpoint->model.family->experts;
-    const Params *params = &local_model(merger, chunk, 0)->params;
+    const Params *params = &local_model(merger, model_chunk, 0)->params;
     for (size_t start = 0, end; start < params->count; start = end) {
         for (end = start;
              end < params->count && name_number(experts, "expert", params->items[end]->name) >= 0;)
@@ -159,47 +159,47 @@ static void merge_chunk(Merger *merger, int chunk, int first_layer)
         end = MAX(end, start + 1);
         for (int expert_rank = 0; expert_rank < checkpoint->model.sizes.ep; expert_rank++)
             for (size_t i = start; i < end; i++)
-                merge_param(merger, counterpart(merger, chunk, expert_rank, params->items[i]), first_layer,
-                            expert_rank);
+                merge_param(merger, counterpart(merger, model_chunk, expert_rank, params->items[i]),
+                            first_layer, expert_rank);
     }
 }
 
 /* ---- Listing ---- */
 
 /* Optimizers go by the order in which a job makes its parameters, but BERT saves its tied head last. */
-static void move_head_up(const Merger *merger, Params *chunk)
+static void move_head_up(const Merger *merger, Params *model_chunk)
 {
     const Family *family = merger->checkpoint->model.family;
-    Param *last = chunk->count ? chunk->items[chunk->count - 1] : NULL;
+    Param *last = model_chunk->count ? model_chunk->items[model_chunk->count - 1] : NULL;
     if (!last || !family->tied_to || strcmp(last->name, family->tied_to) != 0)
         return;
-    size_t place = chunk->count - 1;
-    for (; place && param_follows_head(chunk->items[place - 1], merger->head, last); place--)
-        chunk->items[place] = chunk->items[place - 1];
-    chunk->items[place] = last;
+    size_t place = model_chunk->count - 1;
+    for (; place && param_follows_head(model_chunk->items[place - 1], merger->head, last); place--)
+        model_chunk->items[place] = model_chunk->items[place - 1];
+    model_chunk->items[place] = last;
 }
 
-static void list_chunks(const Merger *merger, Megatron *state)
+static void list_model_chunks(const Merger *merger, Megatron *state)
 {
     Arena *arena = merger->arena;
     Checkpoint *checkpoint = merger->checkpoint;
     size_t count = checkpoint->model.templates.sets.count * (size_t)checkpoint->model.sizes.vpp;
-    state->chunks = NEW_ARRAY(arena, Params, count);
+    state->model_chunks = NEW_ARRAY(arena, Params, count);
     FOR_EACH(set, checkpoint->model.templates.sets)
         (*set)->params = (Params){0};
     for (size_t i = 0; i < count; i++) {
         Params *of_set =
             &checkpoint->model.templates.sets.items[i % checkpoint->model.templates.sets.count]->params;
-        RESERVE(arena, state->chunks[i], merger->locals[i].params.count);
+        RESERVE(arena, state->model_chunks[i], merger->locals[i].params.count);
         RESERVE(arena, *of_set, merger->locals[i].params.count);
         FOR_EACH(local, merger->locals[i].params) {
             Param *param = map_get_at(&merger->merged, *local);
             if (!param)
                 continue;
-            PUSH(arena, state->chunks[i], param);
+            PUSH(arena, state->model_chunks[i], param);
             PUSH(arena, *of_set, param);
         }
-        move_head_up(merger, &state->chunks[i]);
+        move_head_up(merger, &state->model_chunks[i]);
     }
 }
 
@@ -211,14 +211,14 @@ void megatron_merge(Checkpoint *checkpoint)
     read_locals(&merger);
     merger.head = tied_head_name(merger.scratch, checkpoint->model.family);
     count_layers_and_experts(&merger, stages);
-    for (int chunk = 0; chunk < stages_chunks(stages); chunk++)
-        merge_chunk(&merger, chunk, stages->bounds[chunk]);
+    for (int model_chunk = 0; model_chunk < stages_model_chunks(stages); model_chunk++)
+        merge_model_chunk(&merger, model_chunk, stages->bounds[model_chunk]);
     /* Every expert rank holds what is not an expert, and the last stage holds a tied embedding. */
     FOR_EACH(param, checkpoint->model.params) {
         check_known_replica(checkpoint, *param);
         copies_join_param(checkpoint, *param, map_get_at(&merger.holders, *param));
     }
-    list_chunks(&merger, megatron_state(&checkpoint->model));
+    list_model_chunks(&merger, megatron_state(&checkpoint->model));
     checkpoint_identify(checkpoint);
     arena_clear(merger.scratch);
 }

@@ -1,4 +1,4 @@
-/* How Megatron-LM names folders and chunks. */
+/* How Megatron-LM names folders and model chunks. */
 #include "reshard/layout/megatron/megatron.h"
 
 const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place)

@@ -7,12 +7,12 @@
 
 typedef struct {
     const ShardSet *set;     /* built here: each template holds just this `optimizer` */
-    const StageState *state; /* NULL if it is distributed, or the shard has no such part */
+    const StageState *state; /* NULL if it is distributed, or the shard has no such optimizer */
     bool had_vectors_first;
-} SavedPart;
+} SavedChained;
 
 struct MegatronOptimizer {
-    SavedPart (*parts)[PART_EXPERTS + 1]; /* by set */
+    SavedChained (*chain)[CHAINED_EXPERTS + 1]; /* by set */
     DistribOptim *distributed;
     size_t most_groups;
     int fullest;            /* the first set with that many */
@@ -28,20 +28,20 @@ struct OptimizerPlan {
         const ShardSet *origin;
         const StagePlan *state;
         Arrangement arrangement;
-    } parts[PART_EXPERTS + 1];
+    } chain[CHAINED_EXPERTS + 1];
 };
 
-Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, const Params *chunk,
-                        OptimizerPart part)
+Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, const Params *model_chunk,
+                        Chained chained)
 {
     Params trained = {0};
-    FOR_EACH(entry, *chunk) {
+    FOR_EACH(entry, *model_chunk) {
         Param *param = *entry;
         if (!param->value.whole || !param->value.whole->dtype->floating || param->tied ||
             param->cut->copies == COPIES_OWN || pattern_match_any(&family->untrained, param->name, NULL))
             continue;
         bool is_apart = sizes->ep > 1 && name_number(&family->experts, "expert", param->name) >= 0;
-        if (is_apart == (part == PART_EXPERTS))
+        if (is_apart == (chained == CHAINED_EXPERTS))
             PUSH(arena, trained, param);
     }
     return trained;
@@ -60,22 +60,22 @@ static Object *optimizer_of(const ShardSet *set, int rank)
 
 /* ---- Reading ---- */
 
-static SavedPart isolate(const Checkpoint *checkpoint, const ShardSet *set, OptimizerPart part)
+static SavedChained isolate(const Checkpoint *checkpoint, const ShardSet *set, Chained chained)
 {
     Arena *arena = checkpoint->folder->arena;
     ShardSet *alone = NEW(arena, ShardSet);
     *alone = (ShardSet){NEW_ARRAY(arena, Shard, (size_t)set->ranks), set->names, .ranks = set->ranks};
-    SavedPart isolated = {.set = alone};
+    SavedChained isolated = {.set = alone};
     for (int rank = 0; rank < set->ranks; rank++) {
         const Object *saved = optimizer_of(set, rank);
         bool is_chain = object_is_sequence(saved);
         if (object_is_none(saved) ||
-            (int)(is_chain ? saved->items.count : 1) != megatron_parts(&checkpoint->model.sizes))
+            (int)(is_chain ? saved->items.count : 1) != megatron_chain_length(&checkpoint->model.sizes))
             refuse("%s does not hold %s; a chain of several, such as Muon with Adam, cannot be cut",
                    set->names[rank],
                    checkpoint->model.sizes.ep > 1 ? "one optimizer for its experts and one for the rest"
                                                   : "one optimizer");
-        Object *optimizer = object_clone(arena, is_chain ? object_at(saved, part) : saved, NULL);
+        Object *optimizer = object_clone(arena, is_chain ? object_at(saved, chained) : saved, NULL);
         isolated.had_vectors_first = megatron_group_is_of_vectors(object_at(megatron_groups(optimizer), 0));
         megatron_groups_arrange(arena, optimizer, (Arrangement){0});
         alone->shards[rank].graph.root = object_container(arena, OBJECT_DICT);
@@ -84,13 +84,13 @@ static SavedPart isolate(const Checkpoint *checkpoint, const ShardSet *set, Opti
     return isolated;
 }
 
-static void read_part(Checkpoint *checkpoint, int index, OptimizerPart part)
+static void read_chained(Checkpoint *checkpoint, int index, Chained chained)
 {
     Arena *arena = checkpoint->folder->arena;
     const Grid *sizes = &checkpoint->model.sizes;
     MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer;
-    SavedPart *saved = &optimizer->parts[index][part];
-    *saved = isolate(checkpoint, checkpoint->model.templates.sets.items[index], part);
+    SavedChained *saved = &optimizer->chain[index][chained];
+    *saved = isolate(checkpoint, checkpoint->model.templates.sets.items[index], chained);
     const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
     if (groups && groups->items.count > optimizer->most_groups) {
         optimizer->most_groups = groups->items.count;
@@ -103,7 +103,8 @@ static void read_part(Checkpoint *checkpoint, int index, OptimizerPart part)
         add_named(arena, &source.params,
                   megatron_trained(
                       arena, checkpoint->model.family, sizes,
-                      megatron_chunk(checkpoint, index / sizes->ep, virtual_stage, index % sizes->ep), part));
+                      megatron_model_chunk(checkpoint, index / sizes->ep, virtual_stage, index % sizes->ep),
+                      chained));
     saved->state = optimizer_read(checkpoint, &source);
 }
 
@@ -111,13 +112,13 @@ static void join_state(void *argument)
 {
     Checkpoint *checkpoint = argument;
     MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer;
-    optimizer->parts = arena_alloc(checkpoint->folder->arena, checkpoint->model.templates.sets.count,
-                                   sizeof *optimizer->parts);
+    optimizer->chain = arena_alloc(checkpoint->folder->arena, checkpoint->model.templates.sets.count,
+                                   sizeof *optimizer->chain);
     if (optimizer->distributed)
         megatron_distributed_join(checkpoint, optimizer->distributed);
     for (int index = 0; index < (int)checkpoint->model.templates.sets.count; index++)
-        for (int part = 0; part < megatron_parts(&checkpoint->model.sizes); part++)
-            read_part(checkpoint, index, (OptimizerPart)part);
+        for (int chained = 0; chained < megatron_chain_length(&checkpoint->model.sizes); chained++)
+            read_chained(checkpoint, index, (Chained)chained);
 }
 
 static void open_files(void *argument)
@@ -136,7 +137,7 @@ static bool has_beside(Checkpoint *checkpoint, const char *name)
 void megatron_optimizer_read(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Object *dense = megatron_part(checkpoint->model.templates.sets.items[0], PART_DENSE);
+    const Object *dense = megatron_chained(checkpoint->model.templates.sets.items[0], CHAINED_DENSE);
     const Object *group = object_at(megatron_groups(dense), 0);
     bool is_distributed =
         (group && !object_get(group, "params")) || has_beside(checkpoint, "distrib_optim.pt");
@@ -175,9 +176,9 @@ static bool keeps_pieces(const Plan *plan)
 }
 
 /* Where only a distributed optimizer's options are left, a parameter's shape decides its group. */
-static Arrangement arrange(const SavedPart *origin, const NamedParams *params, OptimizerPart part)
+static Arrangement arrange(const SavedChained *origin, const NamedParams *params, Chained chained)
 {
-    Arrangement arrangement = {.is_for_experts = part == PART_EXPERTS, .lacks_vectors = true};
+    Arrangement arrangement = {.is_for_experts = chained == CHAINED_EXPERTS, .lacks_vectors = true};
     bool is_first = megatron_groups_follow_model(optimizer_of(origin->set, 0));
     FOR_EACH(named, *params) {
         const Object *group = optimizer_group_of(origin->state, named->param);
@@ -200,7 +201,7 @@ _Noreturn static void refuse_lacking(const Plan *plan, Grid place, const char *w
 }
 
 /* A job spares an embedding from weight decay by its name, which the tied head does not share. */
-static void check_tied_head(const Plan *plan, const SavedPart *origin, const NamedParams *params)
+static void check_tied_head(const Plan *plan, const SavedChained *origin, const NamedParams *params)
 {
     const char *embedding = plan->model->family->tied_to;
     FOR_EACH(named, *params)
@@ -212,34 +213,35 @@ static void check_tied_head(const Plan *plan, const SavedPart *origin, const Nam
                 plan->model->label);
 }
 
-static void plan_part(Plan *plan, OptimizerPlan *planned, Grid place, const Params *virtual_stages,
-                      OptimizerPart part)
+static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const Params *virtual_stages,
+                         Chained chained)
 {
     const MegatronOptimizer *optimizer = megatron_state(plan->model)->optimizer;
     /* A distributed optimizer's groups are copied, and a stage with no layers may lack one. */
     int set = optimizer->distributed ? optimizer->fullest : megatron_nearest_set(plan, &place);
-    const SavedPart *origin = &optimizer->parts[set][plan->model->sizes.ep > 1 ? part : PART_DENSE];
+    const SavedChained *origin = &optimizer->chain[set][plan->model->sizes.ep > 1 ? chained : CHAINED_DENSE];
     bool follows_model = megatron_groups_follow_model(optimizer_of(origin->set, 0));
-    OptimizerTarget target = {origin->state, .keeps_empty_groups = part == PART_DENSE && !follows_model};
+    OptimizerTarget target = {origin->state,
+                              .keeps_empty_groups = chained == CHAINED_DENSE && !follows_model};
     for (int virtual_stage = 0; virtual_stage < plan->sizes.vpp; virtual_stage++)
         add_named(plan->arena, &target.params,
                   megatron_trained(plan->arena, plan->model->family, &plan->sizes,
-                                   &virtual_stages[virtual_stage], part));
+                                   &virtual_stages[virtual_stage], chained));
     if (!target.params.count)
-        refuse_lacking(plan, place, part == PART_EXPERTS ? "experts" : "parameters");
-    planned->parts[part].origin = origin->set;
-    planned->parts[part].state = optimizer_plan(plan, &target);
+        refuse_lacking(plan, place, chained == CHAINED_EXPERTS ? "experts" : "parameters");
+    planned->chain[chained].origin = origin->set;
+    planned->chain[chained].state = optimizer_plan(plan, &target);
 
-    Arrangement arrangement = arrange(origin, &target.params, part);
+    Arrangement arrangement = arrange(origin, &target.params, chained);
     if (!planned->moves) {
         arrangement.vectors_first = origin->had_vectors_first;
-    } else if (part == PART_DENSE) {
+    } else if (chained == CHAINED_DENSE) {
         if (follows_model && arrangement.lacks_vectors && optimizer->most_groups > 1)
             refuse_lacking(plan, place, "parameters without weight decay");
         if (place.pp)
             check_tied_head(plan, origin, &target.params);
     }
-    planned->parts[part].arrangement = arrangement;
+    planned->chain[chained].arrangement = arrangement;
 }
 
 const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, Grid place,
@@ -271,8 +273,8 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
             "%s: the optimizer has more than Megatron-LM's two groups, and no file records how other stages "
             "or expert ranks would list them; change only mp=, or give optimizer=drop",
             label);
-    for (int part = 0; !planned->is_unchanged && part < megatron_parts(&plan->sizes); part++)
-        plan_part(plan, planned, place, virtual_stages, (OptimizerPart)part);
+    for (int chained = 0; !planned->is_unchanged && chained < megatron_chain_length(&plan->sizes); chained++)
+        plan_chained(plan, planned, place, virtual_stages, (Chained)chained);
     if (optimizer->distributed)
         megatron_distributed_add_files(plan, optimizer->distributed, place,
                                        keeps_state ? NULL : virtual_stages);
@@ -284,7 +286,7 @@ void megatron_optimizer_check(Plan *plan)
     const Megatron *source = megatron_state(plan->model);
     optimizer_refuse(plan->model->optimizer_problem);
     if (source && source->optimizer)
-        optimizer_check_state(plan, source->optimizer->parts[0][PART_DENSE].state);
+        optimizer_check_state(plan, source->optimizer->chain[0][CHAINED_DENSE].state);
 }
 
 /* ---- Writing ---- */
@@ -294,14 +296,14 @@ static const Object *nearest_optimizer(const Builder *builder, const ShardSet *s
     return optimizer_of(set, source_rank(builder->rank, builder->plan->sizes.mp, set->ranks));
 }
 
-static Object *compose_part(const Builder *builder, const OptimizerPlan *planned, OptimizerPart part)
+static Object *compose_chained(const Builder *builder, const OptimizerPlan *planned, Chained chained)
 {
     Arena *arena = builder->arena;
-    const Object *saved = nearest_optimizer(builder, planned->parts[part].origin);
-    Object *optimizer = planned->parts[part].state
-                            ? optimizer_object(arena, planned->parts[part].state, builder->rank)
+    const Object *saved = nearest_optimizer(builder, planned->chain[chained].origin);
+    Object *optimizer = planned->chain[chained].state
+                            ? optimizer_object(arena, planned->chain[chained].state, builder->rank)
                             : object_clone(arena, saved, NULL);
-    megatron_groups_arrange(arena, optimizer, planned->parts[part].arrangement);
+    megatron_groups_arrange(arena, optimizer, planned->chain[chained].arrangement);
     return optimizer;
 }
 
@@ -312,11 +314,11 @@ void megatron_optimizer_put(Builder *builder, const OptimizerPlan *planned)
     Arena *arena = builder->arena;
     Object *optimizer = planned->is_unchanged
                             ? object_clone(arena, nearest_optimizer(builder, planned->source), NULL)
-                            : compose_part(builder, planned, PART_DENSE);
+                            : compose_chained(builder, planned, CHAINED_DENSE);
     if (!planned->is_unchanged && builder->plan->sizes.ep > 1) {
         Object *both = object_container(arena, OBJECT_LIST);
         object_append(arena, both, optimizer);
-        object_append(arena, both, compose_part(builder, planned, PART_EXPERTS));
+        object_append(arena, both, compose_chained(builder, planned, CHAINED_EXPERTS));
         optimizer = both;
     }
     object_set(arena, builder->graph.root, "optimizer", optimizer);

@@ -5,16 +5,17 @@
 #include "reshard/layout/megatron/megatron.h"
 #include "reshard/optimizer/optimizer.h"
 
-typedef enum { PART_DENSE, PART_EXPERTS } OptimizerPart;
+/* One of that list, which Megatron calls a ChainedOptimizer. */
+typedef enum { CHAINED_DENSE, CHAINED_EXPERTS } Chained;
 
-static inline int megatron_parts(const Grid *sizes)
+static inline int megatron_chain_length(const Grid *sizes)
 {
     return sizes->ep > 1 ? 2 : 1;
 }
 
-/* Those of a chunk's entries that one part of the optimizer trains. */
-Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, const Params *chunk,
-                        OptimizerPart part);
+/* Those of a model chunk's entries that one chained optimizer trains. */
+Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, const Params *model_chunk,
+                        Chained chained);
 
 /* Sets the checkpoint's `optimizer`. State that cannot be cut is refused only by a view that needs that. */
 void megatron_optimizer_read(Checkpoint *checkpoint);
@@ -43,7 +44,7 @@ typedef struct {
 } Arrangement;
 
 /* One optimizer of the set's first shard, or NULL. */
-const Object *megatron_part(const ShardSet *set, OptimizerPart part);
+const Object *megatron_chained(const ShardSet *set, Chained chained);
 
 /* torch's dict, which a job in half precision wraps. */
 Object *megatron_inner(const Object *optimizer);

@@ -107,4 +107,4 @@ static void read_megatron(Checkpoint *checkpoint)
     megatron_optimizer_read(checkpoint);
 }
 
-const Reader megatron_reader = {.name = "megatron", .find = find_megatron, .read = read_megatron};
+const Reader megatron_reader = {.layout = "megatron", .find = find_megatron, .read = read_megatron};

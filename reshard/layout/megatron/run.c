@@ -164,8 +164,8 @@ static void read_listed_groups(Run *run, const Optimizer *optimizer)
 /* Those of torch_dist and of a distributed optimizer do not. */
 static void read_unlisted_groups(Run *run, const ShardSet *set)
 {
-    for (OptimizerPart part = PART_DENSE; part <= PART_EXPERTS; part++) {
-        const Object *saved = megatron_part(set, part);
+    for (Chained chained = CHAINED_DENSE; chained <= CHAINED_EXPERTS; chained++) {
+        const Object *saved = megatron_chained(set, chained);
         const Object *groups = megatron_groups(saved);
         for (int64_t i = 0; object_at(groups, i); i++)
             read_group(run, object_at(groups, i));
@@ -239,7 +239,7 @@ static void check_state(const Run *run, const Model *model)
 {
     Arena *arena = run->scratch;
     const Object *moments[] = {object_string(arena, "exp_avg"), object_string(arena, "exp_avg_sq")};
-    Params trained = megatron_trained(arena, model->family, &model->sizes, &model->params, PART_DENSE);
+    Params trained = megatron_trained(arena, model->family, &model->sizes, &model->params, CHAINED_DENSE);
     FOR_EACH(param, trained) {
         for (size_t i = 0; i < COUNT_OF(moments); i++)
             if (!param_state(*param, moments[i]))
@@ -257,7 +257,7 @@ static void check_state(const Run *run, const Model *model)
     arena_clear(arena);
 }
 
-static Object *make_part(const Run *run, OptimizerPart part, const Object *scaler)
+static Object *make_chained(const Run *run, Chained chained, const Object *scaler)
 {
     Arena *arena = run->arena;
     Object *wrapper = object_container(arena, OBJECT_DICT);
@@ -266,7 +266,7 @@ static Object *make_part(const Run *run, OptimizerPart part, const Object *scale
     for (int decays = 1; decays >= 0; decays--) {
         Object *group = object_clone(arena, run->options, NULL);
         object_set(arena, group, "wd_mult", object_float(arena, decays));
-        object_set(arena, group, "is_expert_parallel", object_bool(arena, part == PART_EXPERTS));
+        object_set(arena, group, "is_expert_parallel", object_bool(arena, chained == CHAINED_EXPERTS));
         object_set(arena, group, "is_decoupled_lr", object_bool(arena, false));
         object_set(arena, group, "default_config", object_bool(arena, true));
         object_set(arena, group, "step", object_int(arena, run->step));
@@ -284,17 +284,17 @@ static Object *make_part(const Run *run, OptimizerPart part, const Object *scale
 static Object *make_optimizer(Plan *plan, const Run *run)
 {
     const ShardSet *first = run->source->templates.sets.items[0];
-    const Object *scaler = object_get(megatron_part(first, PART_DENSE), "grad_scaler");
+    const Object *scaler = object_get(megatron_chained(first, CHAINED_DENSE), "grad_scaler");
     if (!scaler && model_main_type(plan->model) == FLOAT16)
         plan_notice(plan,
                     "%s: this view has no loss scale, so the job skips iterations until it has found one; "
                     "give it the last one as --initial-loss-scale",
                     run->source->label);
-    Object *parts = object_container(run->arena, OBJECT_LIST);
-    object_append(run->arena, parts, make_part(run, PART_DENSE, scaler));
-    if (megatron_part(first, PART_EXPERTS))
-        object_append(run->arena, parts, make_part(run, PART_EXPERTS, scaler));
-    return parts;
+    Object *chain = object_container(run->arena, OBJECT_LIST);
+    object_append(run->arena, chain, make_chained(run, CHAINED_DENSE, scaler));
+    if (megatron_chained(first, CHAINED_EXPERTS))
+        object_append(run->arena, chain, make_chained(run, CHAINED_EXPERTS, scaler));
+    return chain;
 }
 
 const Model *run_resume(Plan *plan, const Run *run)

@@ -4,8 +4,8 @@
 
 static bool is_even(const Stages *stages)
 {
-    for (int chunk = 1; chunk < stages_chunks(stages); chunk++)
-        if (stages_length(stages, chunk) != stages_length(stages, 0))
+    for (int model_chunk = 1; model_chunk < stages_model_chunks(stages); model_chunk++)
+        if (stages_length(stages, model_chunk) != stages_length(stages, 0))
             return false;
     return true;
 }
@@ -13,10 +13,11 @@ static bool is_even(const Stages *stages)
 /* Whether only the first and last stages stand out, which a job has options of their own for. */
 static bool differs_at_ends(const Stages *stages)
 {
-    for (int chunk = 0; chunk < stages_chunks(stages); chunk++) {
-        int stage = chunk % stages->pp;
+    for (int model_chunk = 0; model_chunk < stages_model_chunks(stages); model_chunk++) {
+        int stage = model_chunk % stages->pp;
         int origin = stage == 0 || stage == stages->pp - 1 ? stage : 1;
-        if (!stages_length(stages, chunk) || stages_length(stages, chunk) != stages_length(stages, origin))
+        if (!stages_length(stages, model_chunk) ||
+            stages_length(stages, model_chunk) != stages_length(stages, origin))
             return false;
     }
     return true;
@@ -26,9 +27,9 @@ static bool differs_at_ends(const Stages *stages)
 static const char *layout_text(Arena *arena, const Stages *stages, int64_t mtp_layers)
 {
     Buffer text = {0};
-    for (int chunk = 0; chunk < stages_chunks(stages); chunk++) {
-        buffer_append(arena, &text, chunk ? "|" : "E", 1);
-        for (int i = 0; i < stages_length(stages, chunk); i++)
+    for (int model_chunk = 0; model_chunk < stages_model_chunks(stages); model_chunk++) {
+        buffer_append(arena, &text, model_chunk ? "|" : "E", 1);
+        for (int i = 0; i < stages_length(stages, model_chunk); i++)
             buffer_append(arena, &text, "t", 1);
     }
     while (mtp_layers--)

@@ -5,29 +5,30 @@
 /* What the shards of one stage and expert rank hold. */
 typedef struct {
     const ShardSet *origin;
-    ChunkEntries *virtual_stages;
+    StageEntries *virtual_stages;
     const OptimizerPlan *optimizer;
 } Contents;
 
-static ChunkEntries entries_of_expert_rank(Arena *arena, const ChunkEntries *all, int expert_rank)
+static StageEntries entries_of_expert_rank(Arena *arena, const StageEntries *all, int expert_rank)
 {
-    ChunkEntries held = {0};
+    StageEntries held = {0};
     FOR_EACH(entry, *all)
         if (entry->expert_rank == EVERY_EXPERT_RANK || entry->expert_rank == expert_rank)
             PUSH(arena, held, *entry);
     return held;
 }
 
-static const Contents *plan_contents(Plan *plan, const Stages *stages, const ChunkEntries *chunks, Grid place)
+static const Contents *plan_contents(Plan *plan, const Stages *stages, const StageEntries *model_chunks,
+                                     Grid place)
 {
     Arena *arena = plan->arena;
     const Model *model = plan->model;
     Contents *contents = NEW(arena, Contents);
     contents->origin = model->templates.sets.items[megatron_nearest_set(plan, &place)];
-    contents->virtual_stages = NEW_ARRAY(arena, ChunkEntries, (size_t)stages->vpp);
+    contents->virtual_stages = NEW_ARRAY(arena, StageEntries, (size_t)stages->vpp);
     Params *params = NEW_ARRAY(arena, Params, (size_t)stages->vpp);
     for (int virtual_stage = 0; virtual_stage < stages->vpp; virtual_stage++) {
-        ChunkEntries held = chunks[stages_chunk(stages, place.pp, virtual_stage)];
+        StageEntries held = model_chunks[stages_model_chunk(stages, place.pp, virtual_stage)];
         if (plan->sizes.ep > 1)
             held = entries_of_expert_rank(arena, &held, place.ep);
         contents->virtual_stages[virtual_stage] = held;
@@ -101,11 +102,11 @@ static void add_shards(Plan *plan, const Contents *contents, Grid place)
 static void add_megatron_files(Plan *plan)
 {
     Stages stages = megatron_stages(plan);
-    const ChunkEntries *chunks = plan_assign(plan, &stages);
+    const StageEntries *model_chunks = plan_assign(plan, &stages);
     Grid place = {0};
     for (place.pp = 0; place.pp < plan->sizes.pp; place.pp++)
         for (place.ep = 0; place.ep < plan->sizes.ep; place.ep++)
-            add_shards(plan, plan_contents(plan, &stages, chunks, place), place);
+            add_shards(plan, plan_contents(plan, &stages, model_chunks, place), place);
 }
 
 const Writer megatron_writer = {"megatron", add_megatron_files, .codecs = CODEC_FOR_SHARDS,

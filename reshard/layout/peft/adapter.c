@@ -6,15 +6,15 @@
 /* The first `*` is the module. In memory a second is the adapter's name, which files leave out. */
 static const struct {
     const char *pattern;
-    ChangePart part;
+    Role role;
     bool is_embedding;
 } spellings[] = {
-    {"*.lora_A.weight", PART_A, false},     {"*.lora_B.weight", PART_B, false},
-    {"*.lora_B.bias", PART_BIAS, false},    {"*.lora_embedding_A", PART_A, true},
-    {"*.lora_embedding_B", PART_B, true},   {"*.lora_magnitude_vector(|.weight)", PART_MAGNITUDE, false},
-    {"*.lora_A.*.weight", PART_A, false},   {"*.lora_B.*.weight", PART_B, false},
-    {"*.lora_B.*.bias", PART_BIAS, false},  {"*.lora_embedding_A.*", PART_A, true},
-    {"*.lora_embedding_B.*", PART_B, true}, {"*.lora_magnitude_vector.*.weight", PART_MAGNITUDE, false},
+    {"*.lora_A.weight", ROLE_A, false},     {"*.lora_B.weight", ROLE_B, false},
+    {"*.lora_B.bias", ROLE_BIAS, false},    {"*.lora_embedding_A", ROLE_A, true},
+    {"*.lora_embedding_B", ROLE_B, true},   {"*.lora_magnitude_vector(|.weight)", ROLE_MAGNITUDE, false},
+    {"*.lora_A.*.weight", ROLE_A, false},   {"*.lora_B.*.weight", ROLE_B, false},
+    {"*.lora_B.*.bias", ROLE_BIAS, false},  {"*.lora_embedding_A.*", ROLE_A, true},
+    {"*.lora_embedding_B.*", ROLE_B, true}, {"*.lora_magnitude_vector.*.weight", ROLE_MAGNITUDE, false},
 };
 
 typedef struct {
@@ -48,7 +48,7 @@ static void note_adapter(Sorter *sorter, const Param *param, const char *adapter
     sorter->adapter = adapter ? adapter : sorter->adapter;
 }
 
-static Change *add_part(Sorter *sorter, const Param *param, const char *name, ChangePart part)
+static Change *add_tensor(Sorter *sorter, const Param *param, const char *name, Role role)
 {
     Arena *arena = sorter->arena;
     Change *change = map_get(&sorter->by_name, name);
@@ -60,13 +60,13 @@ static Change *add_part(Sorter *sorter, const Param *param, const char *name, Ch
         map_set(arena, &sorter->by_name, name, change);
         PUSH(arena, sorter->changes, change);
     }
-    if (change->parts[part])
+    if (change->tensors[role])
         refuse("%s holds %s under two names; save the adapter again with save_pretrained()", change->file,
                param->name);
-    if (part != PART_WHOLE && !dtype_is_computable(values_of(param)->dtype))
+    if (role != ROLE_WHOLE && !dtype_is_computable(values_of(param)->dtype))
         refuse("%s of %s is %s; save the adapter as float32, float16 or bfloat16", param->name, change->file,
                values_of(param)->dtype->name);
-    change->parts[part] = values_of(param);
+    change->tensors[role] = values_of(param);
     return change;
 }
 
@@ -78,8 +78,8 @@ static void sort_low_rank(Sorter *sorter, const Param *param, const char *name)
             continue;
         note_adapter(sorter, param, starred(sorter, &match, 1));
         const char *changed = arena_printf(sorter->arena, "%s.%s", starred(sorter, &match, 0),
-                                           spellings[i].part == PART_BIAS ? "bias" : "weight");
-        add_part(sorter, param, changed, spellings[i].part)->is_embedding |= spellings[i].is_embedding;
+                                           spellings[i].role == ROLE_BIAS ? "bias" : "weight");
+        add_tensor(sorter, param, changed, spellings[i].role)->is_embedding |= spellings[i].is_embedding;
         return;
     }
     refuse("%s holds %s, which lora=merge does not handle; merge it with PEFT", param->files[0], param->name);
@@ -114,14 +114,14 @@ static void sort_whole(Sorter *sorter, const Param *param, const char *name, boo
         name = arena_printf(arena, "%s.%s", starred(sorter, &match, 0),
                             starred(sorter, &match, match.count - 1));
     const Change *known = map_get(&sorter->by_name, name);
-    if (fills && known && known->parts[PART_WHOLE])
+    if (fills && known && known->tensors[ROLE_WHOLE])
         return;
     if (is_empty(param))
         refuse(
             "%s holds %s with no values, as when ZeRO-3 has not gathered it; save the adapter again from the "
             "gathered model",
             param->files[0], param->name);
-    add_part(sorter, param, name, PART_WHOLE)->is_copy =
+    add_tensor(sorter, param, name, ROLE_WHOLE)->is_copy =
         is_copy || adapter_config_copies(arena, sorter->config, name);
 }
 
@@ -157,18 +157,18 @@ static void sort_saved(Sorter *sorter, const Model *saved, bool fills)
 
 /* ---- Checking ---- */
 
-static void check_present(const Change *change, bool is_present, bool is_due, const char *part,
+static void check_present(const Change *change, bool is_present, bool is_due, const char *role,
                           const char *cause)
 {
     if (is_present != is_due)
         refuse("%s has %s %s for %s, which does not agree with %s; these files do not belong together",
-               change->file, is_present ? "a" : "no", part, change->module, cause);
+               change->file, is_present ? "a" : "no", role, change->module, cause);
 }
 
 static void check_product(const Sorter *sorter, Change *change, const Change *bias)
 {
-    const Logical *a = change->parts[PART_A];
-    const Logical *b = change->parts[PART_B];
+    const Logical *a = change->tensors[ROLE_A];
+    const Logical *b = change->tensors[ROLE_B];
     if (!a || !b)
         refuse("%s lacks lora_%s of %s; restore that file", change->file, a ? "B" : "A", change->module);
     if (a->shape.axes != 2 || b->shape.axes != 2 || a->shape.size[0] != b->shape.size[1] ||
@@ -177,9 +177,9 @@ static void check_product(const Sorter *sorter, Change *change, const Change *bi
                "layers and embeddings; merge it with PEFT",
                change->file, shape_text(sorter->arena, &a->shape), shape_text(sorter->arena, &b->shape),
                change->module);
-    check_present(change, change->parts[PART_MAGNITUDE], adapter_config_has(sorter->config, "use_dora"),
+    check_present(change, change->tensors[ROLE_MAGNITUDE], adapter_config_has(sorter->config, "use_dora"),
                   "lora_magnitude_vector", "use_dora");
-    check_present(change, bias && bias->parts[PART_BIAS], adapter_config_has(sorter->config, "lora_bias"),
+    check_present(change, bias && bias->tensors[ROLE_BIAS], adapter_config_has(sorter->config, "lora_bias"),
                   "lora_B.bias", "lora_bias");
     change->scale = adapter_config_scale(sorter->config, change->module, a->shape.size[0]);
 }
@@ -199,15 +199,15 @@ Changes adapter_changes(Arena *arena, const Model *trained, const Model *saved, 
         sort_saved(&sorter, saved, trained != NULL);
     FOR_EACH(entry, sorter.changes) {
         Change *change = *entry;
-        if (change->parts[PART_A] || change->parts[PART_B] || change->parts[PART_MAGNITUDE])
+        if (change->tensors[ROLE_A] || change->tensors[ROLE_B] || change->tensors[ROLE_MAGNITUDE])
             check_product(&sorter, change, sibling(&sorter, change, "bias"));
     }
     FOR_EACH(entry, sorter.changes) {
         Change *change = *entry;
-        if (!change->parts[PART_BIAS])
+        if (!change->tensors[ROLE_BIAS])
             continue;
         const Change *weight = sibling(&sorter, change, "weight");
-        if (!weight || !weight->parts[PART_A])
+        if (!weight || !weight->tensors[ROLE_A])
             refuse("%s lacks lora_A of %s; restore that file", change->file, change->module);
         change->scale = weight->scale;
     }

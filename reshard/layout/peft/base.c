@@ -166,26 +166,26 @@ static const Model *read_tensors(Folder *folder, const BaseModel *base, Neighbou
     return &checkpoint->model;
 }
 
-static PartNames part_names(const Folder *folder)
+static ModuleNames module_names(const Folder *folder)
 {
     Facts facts = {.arena = folder->arena,
                    .definitions = &folder->site->catalog->any->facts,
                    .evidence = &(Evidence){0}};
-    return (PartNames){object_text(facts_get(&facts, "$nesting_words")),
-                       object_text(facts_get(&facts, "$head_names")),
-                       object_text(facts_get(&facts, "$embedding_names")),
-                       object_text(facts_get(&facts, "$usual_embedding_names")),
-                       object_text(facts_get(&facts, "$usual_head_name")),
-                       object_text(facts_get(&facts, "$typed_embedding_names")),
-                       object_text(facts_get(&facts, "$nested_embedding_name")),
-                       object_text(facts_get(&facts, "$nested_head_name")),
-                       object_text(facts_get(&facts, "$peft_tying_words")),
-                       object_text(facts_get(&facts, "$conv1d_names"))};
+    return (ModuleNames){object_text(facts_get(&facts, "$nesting_words")),
+                         object_text(facts_get(&facts, "$head_names")),
+                         object_text(facts_get(&facts, "$embedding_names")),
+                         object_text(facts_get(&facts, "$usual_embedding_names")),
+                         object_text(facts_get(&facts, "$usual_head_name")),
+                         object_text(facts_get(&facts, "$typed_embedding_names")),
+                         object_text(facts_get(&facts, "$nested_embedding_name")),
+                         object_text(facts_get(&facts, "$nested_head_name")),
+                         object_text(facts_get(&facts, "$peft_tying_words")),
+                         object_text(facts_get(&facts, "$conv1d_names"))};
 }
 
 BaseModel base_read(Folder *folder, const AdapterConfig *config)
 {
-    BaseModel base = {.names = part_names(folder), .path = locate(folder, config)};
+    BaseModel base = {.names = module_names(folder), .path = locate(folder, config)};
     base.config_path = path_join(folder->arena, base.path, CONFIG);
     Neighbour *file = neighbour_open(folder, base.config_path, NEIGHBOUR_JSON);
     if (file->problem)

@@ -4,7 +4,7 @@
 #include "reshard/layout/peft/config.h"
 #include "reshard/model/model.h"
 
-/* Patterns for what transformers calls the parts of a model, from the facts of its family. */
+/* Patterns for what transformers calls the modules of a model, from the facts of its family. */
 typedef struct {
     const char *nesting; /* a word that only says how a class nests the model */
     const char *head;
@@ -16,10 +16,10 @@ typedef struct {
     const char *nested_head;      /* a name */
     const char *tying;            /* the last word of a module for which PEFT heeds ensure_weight_tying */
     const char *conv1d;           /* a module */
-} PartNames;
+} ModuleNames;
 
 typedef struct {
-    PartNames names;
+    ModuleNames names;
     const char *path;        /* of its folder, absolute */
     const char *config_path; /* among the neighbours of the adapter's folder */
     const Model *model;      /* only its tensors, under the names that its files give them */

@@ -101,14 +101,14 @@ Merged *head_add(Merging *merging, const char *name)
 
 static bool is_trained_alone(const Merged *tensor)
 {
-    return tensor && tensor->change && (tensor->change->is_copy || tensor->change->parts[PART_A]);
+    return tensor && tensor->change && (tensor->change->is_copy || tensor->change->tensors[ROLE_A]);
 }
 
 /* A whole matrix that is no copy is what both layers used. */
 static void share_start(const Merged *from, Merged *to)
 {
-    bool is_shared = from->change && from->change->parts[PART_WHOLE] && !from->change->is_copy;
-    if (is_shared && !(to->change && to->change->parts[PART_WHOLE]))
+    bool is_shared = from->change && from->change->tensors[ROLE_WHOLE] && !from->change->is_copy;
+    if (is_shared && !(to->change && to->change->tensors[ROLE_WHOLE]))
         to->start = from->start;
 }
 
@@ -157,7 +157,7 @@ static _Noreturn void refuse_tied(const Merging *merging, const Merged *tensor)
 /* For an embedding that changes, while no file has or names its head. NULL if the model has none. */
 static Merged *add_unnamed_head(Merging *merging, const Merged *embedding)
 {
-    const PartNames *names = &merging->base.names;
+    const ModuleNames *names = &merging->base.names;
     if (is_headless(merging))
         return NULL;
     if (pattern_match(names->nested_embedding, embedding->name, NULL) &&

@@ -21,8 +21,8 @@ static void assign(Merging *merging, const Change *change)
         refuse("%s changes both %s and %s, which are one tensor of the base %s; merge it with PEFT",
                change->file, tensor->change->name, change->name, merging->base.path);
     tensor->change = change;
-    if (change->parts[PART_WHOLE])
-        tensor->start = change->parts[PART_WHOLE];
+    if (change->tensors[ROLE_WHOLE])
+        tensor->start = change->tensors[ROLE_WHOLE];
 }
 
 /* A name in modules_to_save need not be in the model: PEFT lists every name of a classifier. */
@@ -38,7 +38,7 @@ static void check_copies(const Merging *merging)
         FOR_EACH(tensor, merging->tensors) {
             bool is_inside = strstr(tensor->name, words) || strstr(tensor->name, words + 1) == tensor->name;
             if (is_inside && pattern_match("*.weight", tensor->name, NULL) &&
-                !(tensor->change && tensor->change->parts[PART_WHOLE]))
+                !(tensor->change && tensor->change->tensors[ROLE_WHOLE]))
                 missing = tensor->name;
         }
         if (missing)
@@ -59,7 +59,7 @@ static bool is_transposed(const Merging *merging, const Merged *tensor)
     if (change->is_embedding || !merging->base.has_transposed_layers)
         return change->is_embedding;
     if (shape->size[0] != shape->size[1])
-        return shape->size[0] == change->parts[PART_A]->shape.size[1];
+        return shape->size[0] == change->tensors[ROLE_A]->shape.size[1];
     if (!pattern_match(merging->base.names.conv1d, change->module, NULL))
         refuse(
             "%s is square, and the base %s stores some layers transposed, so the files do not say how to add "
@@ -80,28 +80,28 @@ static void check_fits(const Merging *merging, const Merged *tensor, const Shape
 static const Logical *add_product(const Merging *merging, const Merged *tensor, const DType *dtype)
 {
     Arena *arena = merging->arena;
-    const Logical *const *parts = tensor->change->parts;
+    const Logical *const *tensors = tensor->change->tensors;
     bool transposed = is_transposed(merging, tensor);
-    LowRank product = {transposed ? logical_transpose(arena, parts[PART_A]) : parts[PART_B],
-                       transposed ? logical_transpose(arena, parts[PART_B]) : parts[PART_A],
+    LowRank product = {transposed ? logical_transpose(arena, tensors[ROLE_A]) : tensors[ROLE_B],
+                       transposed ? logical_transpose(arena, tensors[ROLE_B]) : tensors[ROLE_A],
                        tensor->change->scale};
     Shape shape = {2, {product.left->shape.size[0], product.right->shape.size[1]}};
     check_fits(merging, tensor, &shape, &tensor->start->shape);
-    if (!parts[PART_MAGNITUDE])
+    if (!tensors[ROLE_MAGNITUDE])
         return logical_add_product(arena, tensor->start, product, dtype);
 
     int64_t outputs = transposed ? 1 : 0;
-    check_fits(merging, tensor, &parts[PART_MAGNITUDE]->shape, &(Shape){1, {shape.size[outputs]}});
+    check_fits(merging, tensor, &tensors[ROLE_MAGNITUDE]->shape, &(Shape){1, {shape.size[outputs]}});
     const Logical *sum = logical_add_product(arena, tensor->start, product, FLOAT32);
-    return logical_as_type(arena, logical_rescale(arena, sum, outputs, parts[PART_MAGNITUDE]), dtype);
+    return logical_as_type(arena, logical_rescale(arena, sum, outputs, tensors[ROLE_MAGNITUDE]), dtype);
 }
 
 static const Logical *merged_value(const Merging *merging, const Merged *tensor, bool widens)
 {
     const DType *stored = tensor->source->value.pieces[0]->dtype;
     const DType *dtype = widens && dtype_is_computable(stored) ? FLOAT32 : stored;
-    const Logical *factor = tensor->change ? tensor->change->parts[PART_A] : NULL;
-    const Logical *bias = tensor->change ? tensor->change->parts[PART_BIAS] : NULL;
+    const Logical *factor = tensor->change ? tensor->change->tensors[ROLE_A] : NULL;
+    const Logical *bias = tensor->change ? tensor->change->tensors[ROLE_BIAS] : NULL;
     bool is_computed = factor || bias || tensor->start->dtype != dtype;
     if (is_computed && !(dtype_is_computable(dtype) && dtype_is_computable(tensor->start->dtype)))
         refuse(

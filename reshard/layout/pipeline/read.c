@@ -22,7 +22,7 @@ const char *pipeline_engine_name(Arena *arena, int stage, int rank, int mp)
 
 static bool is_considered(const Catalog *catalog)
 {
-    return !catalog->chosen || family_has_layout(catalog->chosen, pipeline_reader.name);
+    return !catalog->chosen || family_has_layout(catalog->chosen, pipeline_reader.layout);
 }
 
 static int checked_number(const Folder *folder, const Match *match, const char *field, int limit)
@@ -149,4 +149,4 @@ static void read_pipeline(Checkpoint *checkpoint)
     read_optimizers(checkpoint, pipeline);
 }
 
-const Reader pipeline_reader = {.name = "pipeline", .find = find_pipeline, .read = read_pipeline};
+const Reader pipeline_reader = {.layout = "pipeline", .find = find_pipeline, .read = read_pipeline};

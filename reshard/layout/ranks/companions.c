@@ -9,11 +9,11 @@ typedef struct {
     Match name;
     ShardSet *set;
     const char *missing; /* the file of a rank that has none, or NULL */
-} Part;
+} WeightFile;
 
 struct Companions {
     Match shard;
-    VECTOR(Part) parts;
+    VECTOR(WeightFile) weight_files;
     ShardSet *trainer;
     const StageState *state;
 };
@@ -24,47 +24,47 @@ typedef struct {
     const StagePlan *optimizer;
 } TrainerPlan;
 
-/* ---- Parts ---- */
+/* ---- Further weights ---- */
 
 /* An expert that is not cut is saved only by the ranks that hold it, so one copy stands in for the others. */
-static Part open_part(Checkpoint *checkpoint, const Match *name)
+static WeightFile open_weight_file(Checkpoint *checkpoint, const Match *name)
 {
     Arena *arena = checkpoint->folder->arena;
-    Part part = {.name = *name};
+    WeightFile weights = {.name = *name};
     Strings files = {0};
     for (int rank = 0; rank < checkpoint->model.sizes.mp; rank++) {
         const char *file = match_renumber(arena, name, "rank", rank);
         if (!folder_name(checkpoint->folder, file))
-            part.missing = file;
-        PUSH(arena, files, part.missing == file ? name->name : file);
+            weights.missing = file;
+        PUSH(arena, files, weights.missing == file ? name->name : file);
     }
-    part.set = checkpoint_open(checkpoint, files.items, checkpoint->model.sizes.mp);
-    model_add_weights(arena, &checkpoint->model, part.set, NULL, "");
-    return part;
+    weights.set = checkpoint_open(checkpoint, files.items, checkpoint->model.sizes.mp);
+    model_add_weights(arena, &checkpoint->model, weights.set, NULL, "");
+    return weights;
 }
 
-static void open_parts(Checkpoint *checkpoint, Companions *companions)
+static void open_weight_files(Checkpoint *checkpoint, Companions *companions)
 {
     Folder *folder = checkpoint->folder;
     FOR_EACH(name, folder->names) {
         Match match;
-        if (name->claimed || !pattern_match_any(&checkpoint->model.family->parts, name->name, &match))
+        if (name->claimed || !pattern_match_any(&checkpoint->model.family->weight_files, name->name, &match))
             continue;
         int64_t rank = match_number(&match, "rank");
         if (rank >= 0 && rank < checkpoint->model.sizes.mp)
-            PUSH(folder->arena, companions->parts, open_part(checkpoint, &match));
+            PUSH(folder->arena, companions->weight_files, open_weight_file(checkpoint, &match));
     }
 }
 
-static void check_complete(const Folder *folder, const Part *part)
+static void check_complete(const Folder *folder, const WeightFile *weights)
 {
-    FOR_EACH(param, part->set->params)
-        if (part->missing && (*param)->value.whole &&
+    FOR_EACH(param, weights->set->params)
+        if (weights->missing && (*param)->value.whole &&
             ((*param)->cut->axis != NOT_CUT || (*param)->cut->copies != COPIES_EQUAL))
             refuse(
                 "%s%s is missing, and holds a piece of %s; finish the download or the save, or restore the "
                 "file",
-                folder->label, part->missing, (*param)->name);
+                folder->label, weights->missing, (*param)->name);
 }
 
 /* ---- The trainer's state ---- */
@@ -120,7 +120,7 @@ Companions *companions_open(Checkpoint *checkpoint, const Match *name)
 {
     Companions *companions = NEW(checkpoint->folder->arena, Companions);
     companions->shard = *name;
-    open_parts(checkpoint, companions);
+    open_weight_files(checkpoint, companions);
     if (checkpoint->model.family->trainer_state.ranks)
         companions->trainer = open_trainer(checkpoint, name);
     return companions;
@@ -142,8 +142,8 @@ static void claim_opaque_optimizer(Checkpoint *checkpoint)
 
 void companions_read(Checkpoint *checkpoint, Companions *companions)
 {
-    FOR_EACH(part, companions->parts)
-        check_complete(checkpoint->folder, part);
+    FOR_EACH(weights, companions->weight_files)
+        check_complete(checkpoint->folder, weights);
     claim_opaque_optimizer(checkpoint);
     if (companions->trainer) {
         NamedParams params =
@@ -159,9 +159,9 @@ void companions_add_files(Plan *plan, const Companions *companions)
     Arena *arena = plan->arena;
     const TrainerPlan *trainer = companions->trainer ? plan_trainer(plan, companions) : NULL;
     for (int rank = 0; rank < plan->sizes.mp; rank++) {
-        FOR_EACH(part, companions->parts)
-            plan_add_shard(plan, match_renumber(arena, &part->name, "rank", rank), builder_build_bare,
-                           part->set, rank);
+        FOR_EACH(weights, companions->weight_files)
+            plan_add_shard(plan, match_renumber(arena, &weights->name, "rank", rank), builder_build_bare,
+                           weights->set, rank);
         if (trainer)
             plan_add_shard(plan,
                            trainer_name(arena, plan->model->family, &companions->shard, rank, plan->sizes.mp),

@@ -1,5 +1,5 @@
 /* The checkpoints of DeepSpeed's inference engine, which a descriptor of type "bloom" or "ds_model" lists.
- * Some files hold whole tensors, whatever the size; the others come in parts of one file a rank.
+ * Some files hold whole tensors, whatever the size; the others come in sets of one file a rank.
  */
 #include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/ranks/ranks.h"
@@ -67,7 +67,7 @@ static void read_inference(Checkpoint *checkpoint)
 
 /* ---- Writing ---- */
 
-static const Recipe *build_part(Arena *arena, const VirtualFile *file)
+static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
 {
     const ShardSet *set = file->subject;
     const Scales *by_param = file->plan->model->templates.own;
@@ -88,9 +88,9 @@ static const Recipe *build_part(Arena *arena, const VirtualFile *file)
     return builder_finish(builder);
 }
 
-static const char *add_part(Plan *plan, const ShardSet *set, const char *name, int rank)
+static const char *add_shard(Plan *plan, const ShardSet *set, const char *name, int rank)
 {
-    plan_add_shard(plan, name, build_part, set, rank);
+    plan_add_shard(plan, name, build_shard, set, rank);
     return path_join(plan->arena, plan->location, name);
 }
 
@@ -106,16 +106,16 @@ static void add_inference_files(Plan *plan)
 
     Strings shards = {0};
     Strings whole = {0};
-    size_t parts = model->templates.sets.count - descriptor->whole.count;
-    for (size_t part = 0; part < parts; part++)
+    size_t cut_sets = model->templates.sets.count - descriptor->whole.count;
+    for (size_t set = 0; set < cut_sets; set++)
         for (int rank = 0; rank < plan->sizes.mp; rank++)
             PUSH(arena, shards,
-                 add_part(plan, model->templates.sets.items[part],
-                          arena_printf(arena, "tp_%02d_%02zu.pt", rank, part), rank));
+                 add_shard(plan, model->templates.sets.items[set],
+                           arena_printf(arena, "tp_%02d_%02zu.pt", rank, set), rank));
     for (size_t i = 0; i < descriptor->whole.count; i++)
-        PUSH(
-            arena, whole,
-            add_part(plan, model->templates.sets.items[parts + i], path_base(descriptor->whole.items[i]), 0));
+        PUSH(arena, whole,
+             add_shard(plan, model->templates.sets.items[cut_sets + i], path_base(descriptor->whole.items[i]),
+                       0));
 
     Object *json = descriptor_rewrite(arena, descriptor, &shards, &whole, plan->sizes.mp);
     const char *dtype = object_text(object_get(json, "dtype"));
@@ -126,4 +126,4 @@ static void add_inference_files(Plan *plan)
 
 const Writer inference_writer = {"inference", add_inference_files, .codecs = CODEC_FOR_SHARDS};
 
-const Reader inference_reader = {.name = "inference", .find = find_inference, .read = read_inference};
+const Reader inference_reader = {.layout = "inference", .find = find_inference, .read = read_inference};

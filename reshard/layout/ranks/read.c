@@ -133,4 +133,4 @@ static void read_ranks(Checkpoint *checkpoint)
         templates->optimizer = zero_read(checkpoint, set, named_params(arena, set), 0);
 }
 
-const Reader ranks_reader = {.name = "ranks", .find = find_ranks, .read = read_ranks};
+const Reader ranks_reader = {.layout = "ranks", .find = find_ranks, .read = read_ranks};

@@ -3,7 +3,7 @@
 /* These end as shards do, so a pattern with a free prefix would take them. */
 static bool is_companion(const Catalog *catalog, const char *name)
 {
-    return pattern_match_any(&catalog->parts, name, NULL) ||
+    return pattern_match_any(&catalog->weight_files, name, NULL) ||
            pattern_match("*zero_pp_rank_{dp}_*", name, NULL);
 }
 

@@ -34,7 +34,7 @@ typedef struct {
     int rank;
     const Shard *model; /* of the first data-parallel rank */
     const char *file;
-    Object **parts; /* of one flat buffer, and the files they are in */
+    Object **buffers; /* the ranks' partitions of one flat buffer, and the files they are in */
     const char **files;
     bool *is_filled; /* by the index of a param */
     Map by_bare_name;
@@ -70,11 +70,11 @@ static FlatReader open_masters(const Filler *filler, ShardSet *const *zero, size
     int dp = filler->checkpoint->model.sizes.dp;
     for (int i = 0; i < dp; i++) {
         const Object *root = zero[i]->shards[filler->rank].graph.root;
-        filler->parts[i] =
+        filler->buffers[i] =
             object_at(object_path(root, "optimizer_state_dict.fp32_flat_groups"), (int64_t)buffer);
         filler->files[i] = zero[i]->names[filler->rank];
     }
-    return flat_open(filler->arena, PACK_PIECES, filler->parts, filler->files, dp);
+    return flat_open(filler->arena, PACK_PIECES, filler->buffers, filler->files, dp);
 }
 
 static void fill_trained(const Filler *filler, ShardSet *const *zero)
@@ -107,11 +107,11 @@ static void fill_frozen(const Filler *filler)
             const ShardSet *set = zero3_parse(checkpoint, i)->set;
             const Object *fragments =
                 object_get(set->shards[filler->rank].graph.root, "frozen_param_fragments");
-            filler->parts[i] = object_find(fragments, member->key);
+            filler->buffers[i] = object_find(fragments, member->key);
             filler->files[i] = set->names[filler->rank];
         }
         FlatReader reader =
-            flat_open(filler->arena, PACK_PIECES, filler->parts, filler->files, checkpoint->model.sizes.dp);
+            flat_open(filler->arena, PACK_PIECES, filler->buffers, filler->files, checkpoint->model.sizes.dp);
         fill(filler, &reader, member);
         flat_close(&reader);
     }
@@ -160,7 +160,7 @@ static bool *fill_weights(Checkpoint *checkpoint)
             "restore the files",
             checkpoint->folder->label, dp, zero_find(checkpoint));
 
-    Filler filler = {arena, checkpoint, .parts = NEW_ARRAY(arena, Object *, dp),
+    Filler filler = {arena, checkpoint, .buffers = NEW_ARRAY(arena, Object *, dp),
                      .files = NEW_ARRAY(arena, const char *, dp), .is_filled = NEW_ARRAY(arena, bool, count)};
     FOR_EACH(param, checkpoint->model.params)
         map_set(arena, &filler.by_bare_name, name_unwrapped(arena, (*param)->name), *param);
@@ -207,5 +207,5 @@ static const char *default_writer(const Model *model, const View *view)
     return view->drop_optimizer || !zero3->optimizer ? ranks_writer.name : zero3_writer.name;
 }
 
-/* Its families are those of the ordinary files, whose name it therefore shares. */
+/* Its families are those of the ordinary files, whose layout it therefore names. */
 const Reader zero3_reader = {"ranks", find_zero3, read_zero3, .default_writer = default_writer};

@@ -1,9 +1,9 @@
-/* A unit that the cache may keep.
+/* A recipe whose bytes the cache may keep.
  *
- * Its chunks pass through the ring, filled from its entry or else computed. Once readers have taken as many
+ * Its extents pass through the ring, filled from its entry or else computed. Once readers have taken as many
  * bytes as it has, it is queued for the store, which finds its key and writes the entry. So a reader never
  * hashes, and a glance at a tensor does not set off work on all of it. The store computes again what has left
- * the ring by then, except for a costly unit, whose readers leave their chunks in a stash.
+ * the ring by then, except for a costly recipe, whose readers leave their extents in a stash.
  */
 #include <string.h>
 
@@ -13,8 +13,8 @@
 #include "reshard/recipe/runtime.h"
 
 enum {
-    SMALL_READ = CHUNK / 4, /* too little to compute a whole chunk for */
-    BAND_CHUNKS = BAND / CHUNK,
+    SMALL_READ = EXTENT / 4, /* too little to compute a whole extent for */
+    BAND_EXTENTS = BAND / EXTENT,
 };
 
 typedef struct {
@@ -26,64 +26,64 @@ typedef struct {
     atomic_bool end_was_read;
     bool has_key; /* set before `stored` first is */
     Key key;
-    uint64_t first_chunk; /* its number in the ring */
+    uint64_t first_extent; /* its number in the ring */
     atomic_uint_fast64_t missed_bytes;
     Stash *stash; /* NULL unless it is costly */
-} Unit;
+} Cached;
 
-static bool unit_narrow(Range *range)
+static bool cached_narrow(Range *range)
 {
-    range->of = ((const Unit *)range->of)->content;
+    range->of = ((const Cached *)range->of)->content;
     return true;
 }
 
-static CacheEntry entry_of(const Reading *reading, const Unit *unit)
+static CacheEntry entry_of(const Reading *reading, const Cached *cached)
 {
-    return (CacheEntry){reading->runtime->cache, unit->key, unit->node.size};
+    return (CacheEntry){reading->runtime->cache, cached->key, cached->node.size};
 }
 
-static bool wants_bands(const Reading *reading, const Unit *unit)
+static bool wants_bands(const Reading *reading, const Cached *cached)
 {
-    return (unit->node.traits & WANTS_BANDS) ||
-           ((unit->node.traits & IS_COMPUTED) && reading_step(reading) > STEP);
+    return (cached->node.traits & WANTS_BANDS) ||
+           ((cached->node.traits & IS_COMPUTED) && reading_step(reading) > STEP);
 }
 
-/* How many chunks from this one on are best computed together. */
-static size_t band_length(const Reading *reading, const Unit *unit, uint64_t index)
+/* How many extents from this one on are best computed together. */
+static size_t band_length(const Reading *reading, const Cached *cached, uint64_t index)
 {
-    if (!wants_bands(reading, unit))
+    if (!wants_bands(reading, cached))
         return 1;
-    return MIN(BAND_CHUNKS - index % BAND_CHUNKS, howmany(unit->node.size, CHUNK) - index);
+    return MIN(BAND_EXTENTS - index % BAND_EXTENTS, howmany(cached->node.size, EXTENT) - index);
 }
 
-static bool has_entry(const Reading *reading, const Unit *unit, const Key *key)
+static bool has_entry(const Reading *reading, const Cached *cached, const Key *key)
 {
-    return cache_entry_exists(&(CacheEntry){reading->runtime->cache, *key, unit->node.size});
+    return cache_entry_exists(&(CacheEntry){reading->runtime->cache, *key, cached->node.size});
 }
 
-static bool find_entry(Reading *reading, Unit *unit)
+static bool find_entry(Reading *reading, Cached *cached)
 {
-    Range content = range_all(unit->content);
-    Key *key = &unit->key;
-    unit->has_key = (key_by_content(reading, content, false, key) && has_entry(reading, unit, key)) ||
-                    (key_by_former_notes(reading, content, key) && has_entry(reading, unit, key));
-    return unit->has_key;
+    Range content = range_all(cached->content);
+    Key *key = &cached->key;
+    cached->has_key = (key_by_content(reading, content, false, key) && has_entry(reading, cached, key)) ||
+                      (key_by_former_notes(reading, content, key) && has_entry(reading, cached, key));
+    return cached->has_key;
 }
 
-/* Whether this reading goes through the cache for this unit; looks for its entry the first time. */
-static bool unit_enter(Reading *reading, Unit *unit)
+/* Whether this reading goes through the cache for this recipe; looks for its entry the first time. */
+static bool cached_enter(Reading *reading, Cached *cached)
 {
-    bool wanted = (unit->node.traits & IS_COMPUTED) || reading->runtime->keeps_copies;
+    bool wanted = (cached->node.traits & IS_COMPUTED) || reading->runtime->keeps_copies;
     if (!wanted || !reading->uses_cache || !reading->runtime->cache)
         return false;
-    if (once_claim(&unit->looked_up)) {
-        unit->stored = find_entry(reading, unit);
-        once_finish(&unit->looked_up, true);
+    if (once_claim(&cached->looked_up)) {
+        cached->stored = find_entry(reading, cached);
+        once_finish(&cached->looked_up, true);
     }
     return true;
 }
 
-/* Reads content past any units inside it, which would store the same bytes again. */
+/* Reads content past any cached recipes inside it, which would store the same bytes again. */
 static bool compute(Reading *reading, Range range, Output *out)
 {
     bool uses_cache = reading->uses_cache;
@@ -93,294 +93,296 @@ static bool compute(Reading *reading, Range range, Output *out)
     return ok;
 }
 
-static bool compute_chunks(Reading *reading, const Unit *unit, uint64_t first, size_t count, void *memory)
+static bool compute_extents(Reading *reading, const Cached *cached, uint64_t first, size_t count,
+                            void *memory)
 {
-    Range range = {unit->content, first * CHUNK, MIN(count * CHUNK, unit->node.size - first * CHUNK)};
+    Range range = {cached->content, first * EXTENT, MIN(count * EXTENT, cached->node.size - first * EXTENT)};
     Output out = output_into(memory);
     return reading_goes_on(reading) && compute(reading, range, &out) && reading_check(reading);
 }
 
-static bool compute_for_reader(Reading *reading, const Unit *unit, uint64_t first, size_t count, char *memory)
+static bool compute_for_reader(Reading *reading, const Cached *cached, uint64_t first, size_t count,
+                               char *memory)
 {
-    if (!compute_chunks(reading, unit, first, count, memory))
+    if (!compute_extents(reading, cached, first, count, memory))
         return false;
-    for (size_t i = 0; unit->stash && !unit->stored && i < count; i++)
-        stash_put(unit->stash, reading->runtime->cache, first + i, memory + i * CHUNK);
+    for (size_t i = 0; cached->stash && !cached->stored && i < count; i++)
+        stash_put(cached->stash, reading->runtime->cache, first + i, memory + i * EXTENT);
     return true;
 }
 
-static bool unstash(const Unit *unit, uint64_t index, void *memory)
+static bool unstash(const Cached *cached, uint64_t index, void *memory)
 {
-    return unit->stash && stash_get(unit->stash, index, memory);
+    return cached->stash && stash_get(cached->stash, index, memory);
 }
 
-static Chunk *place_chunk(const Reading *reading, const Unit *unit, uint64_t index)
+static Extent *place_extent(const Reading *reading, const Cached *cached, uint64_t index)
 {
-    return ring_place(reading->runtime->ring, unit->first_chunk + index, chunk_size(unit->node.size, index));
+    return ring_place(reading->runtime->ring, cached->first_extent + index,
+                      extent_size(cached->node.size, index));
 }
 
-static Chunk *try_claim_chunk(const Reading *reading, const Unit *unit, uint64_t index)
+static Extent *try_claim_extent(const Reading *reading, const Cached *cached, uint64_t index)
 {
-    Chunk *chunk = place_chunk(reading, unit, index);
-    if (chunk && once_try_claim(&chunk->state))
-        return chunk;
-    chunk_release(chunk);
+    Extent *extent = place_extent(reading, cached, index);
+    if (extent && once_try_claim(&extent->state))
+        return extent;
+    extent_release(extent);
     return NULL;
 }
 
-/* Computes a chunk that the caller has claimed, and with it those of its band that are free. */
-static bool compute_claimed(Reading *reading, const Unit *unit, uint64_t index, Chunk *claimed)
+/* Computes an extent that the caller has claimed, and with it those of its band that are free. */
+static bool compute_claimed(Reading *reading, const Cached *cached, uint64_t index, Extent *claimed)
 {
-    Chunk *chunks[BAND_CHUNKS] = {claimed};
+    Extent *extents[BAND_EXTENTS] = {claimed};
     size_t count = 1;
-    for (; count < band_length(reading, unit, index); count++) {
-        chunks[count] = try_claim_chunk(reading, unit, index + count);
-        if (!chunks[count])
+    for (; count < band_length(reading, cached, index); count++) {
+        extents[count] = try_claim_extent(reading, cached, index + count);
+        if (!extents[count])
             break;
     }
     if (count == 1)
-        return compute_for_reader(reading, unit, index, 1, claimed->bytes);
+        return compute_for_reader(reading, cached, index, 1, claimed->bytes);
 
     SCRATCH_SCOPE;
-    char *band = scratch_take(count * CHUNK, reading->error);
-    bool ok = band && compute_for_reader(reading, unit, index, count, band);
+    char *band = scratch_take(count * EXTENT, reading->error);
+    bool ok = band && compute_for_reader(reading, cached, index, count, band);
     for (size_t i = 0; ok && i < count; i++)
-        memcpy(chunks[i]->bytes, band + i * CHUNK, chunk_size(unit->node.size, index + i));
+        memcpy(extents[i]->bytes, band + i * EXTENT, extent_size(cached->node.size, index + i));
     for (size_t i = 1; i < count; i++) {
-        once_finish(&chunks[i]->state, ok);
-        chunk_release(chunks[i]);
+        once_finish(&extents[i]->state, ok);
+        extent_release(extents[i]);
     }
     return ok;
 }
 
-static bool load_chunk(Reading *reading, Unit *unit, uint64_t index, void *memory)
+static bool load_extent(Reading *reading, Cached *cached, uint64_t index, void *memory)
 {
-    if (!unit->stored)
-        return unstash(unit, index, memory);
-    CacheEntry entry = entry_of(reading, unit);
+    if (!cached->stored)
+        return unstash(cached, index, memory);
+    CacheEntry entry = entry_of(reading, cached);
     if (cache_entry_read(&entry, index, memory))
         return true;
-    unit->missed_bytes = unit->node.size; /* so that the next miss stores it again */
-    unit->stored = false;
+    cached->missed_bytes = cached->node.size; /* so that the next miss stores it again */
+    cached->stored = false;
     return false;
 }
 
-/* Returns the chunk, held and filled; NULL if that cannot be done or, unless the caller `waits`, is being
+/* Returns the extent, held and filled; NULL if that cannot be done or, unless the caller `waits`, is being
  * done. */
-static Chunk *obtain_chunk(Reading *reading, Unit *unit, uint64_t index, bool waits)
+static Extent *obtain_extent(Reading *reading, Cached *cached, uint64_t index, bool waits)
 {
-    Chunk *chunk = place_chunk(reading, unit, index);
-    if (chunk && (waits ? once_claim(&chunk->state) : once_try_claim(&chunk->state)))
-        once_finish(&chunk->state, load_chunk(reading, unit, index, chunk->bytes) ||
-                                       compute_claimed(reading, unit, index, chunk));
-    if (chunk && chunk->state == ONCE_DONE)
-        return chunk;
-    chunk_release(chunk);
+    Extent *extent = place_extent(reading, cached, index);
+    if (extent && (waits ? once_claim(&extent->state) : once_try_claim(&extent->state)))
+        once_finish(&extent->state, load_extent(reading, cached, index, extent->bytes) ||
+                                        compute_claimed(reading, cached, index, extent));
+    if (extent && extent->state == ONCE_DONE)
+        return extent;
+    extent_release(extent);
     return NULL;
 }
 
 /* ---- Storing ---- */
 
-/* The store has a band of its own: a reader must never wait for a chunk that so humble a thread has claimed.
- */
+/* The store has its own band: a reader must never wait for an extent that an idle-priority thread holds. */
 typedef struct {
     Reading *reading;
-    const Unit *unit;
+    const Cached *cached;
     char *band;
-    uint64_t band_end; /* it holds the chunks before this one, each at its place in a whole band */
+    uint64_t band_end; /* it holds the extents before this one, each at its place in a whole band */
 } Storing;
 
 static bool compute_for_store(Storing *storing, uint64_t index, void *out)
 {
-    const Unit *unit = storing->unit;
-    if (!wants_bands(storing->reading, unit))
-        return compute_chunks(storing->reading, unit, index, 1, out);
-    char *place = storing->band + index % BAND_CHUNKS * CHUNK;
+    const Cached *cached = storing->cached;
+    if (!wants_bands(storing->reading, cached))
+        return compute_extents(storing->reading, cached, index, 1, out);
+    char *place = storing->band + index % BAND_EXTENTS * EXTENT;
     if (index >= storing->band_end) {
-        storing->band_end = index + band_length(storing->reading, unit, index);
-        if (!compute_chunks(storing->reading, unit, index, storing->band_end - index, place))
+        storing->band_end = index + band_length(storing->reading, cached, index);
+        if (!compute_extents(storing->reading, cached, index, storing->band_end - index, place))
             return false;
     }
-    memcpy(out, place, chunk_size(unit->node.size, index));
+    memcpy(out, place, extent_size(cached->node.size, index));
     return true;
 }
 
 static bool fill_for_store(void *context, uint64_t index, void *out)
 {
     Storing *storing = context;
-    const Unit *unit = storing->unit;
-    Chunk *chunk = ring_find(storing->reading->runtime->ring, unit->first_chunk + index);
-    bool found = chunk && chunk->state == ONCE_DONE;
+    const Cached *cached = storing->cached;
+    Extent *extent = ring_find(storing->reading->runtime->ring, cached->first_extent + index);
+    bool found = extent && extent->state == ONCE_DONE;
     if (found)
-        memcpy(out, chunk->bytes, chunk_size(unit->node.size, index));
-    chunk_release(chunk);
-    return found || unstash(unit, index, out) || compute_for_store(storing, index, out);
+        memcpy(out, extent->bytes, extent_size(cached->node.size, index));
+    extent_release(extent);
+    return found || unstash(cached, index, out) || compute_for_store(storing, index, out);
 }
 
-static bool write_entry(Reading *reading, const Unit *unit, const CacheEntry *entry)
+static bool write_entry(Reading *reading, const Cached *cached, const CacheEntry *entry)
 {
     SCRATCH_SCOPE;
-    Storing storing = {reading, unit, scratch_take(BAND, reading->error), 0};
+    Storing storing = {reading, cached, scratch_take(BAND, reading->error), 0};
     return storing.band && cache_entry_write(entry, fill_for_store, &storing);
 }
 
 /* A key never changes once it is set, since readers may be using it. */
-static bool adopt_key(Unit *unit, const Key *key)
+static bool adopt_key(Cached *cached, const Key *key)
 {
-    if (!unit->has_key)
-        unit->key = *key;
-    unit->has_key = true;
-    return memcmp(&unit->key, key, sizeof *key) == 0;
+    if (!cached->has_key)
+        cached->key = *key;
+    cached->has_key = true;
+    return memcmp(&cached->key, key, sizeof *key) == 0;
 }
 
 /* Noted digests may find an entry, but never name a new one: if storage has damaged the source since, the
  * result would be served for every sound copy. */
-static bool find_or_write_entry(Reading *reading, Unit *unit)
+static bool find_or_write_entry(Reading *reading, Cached *cached)
 {
-    Range content = range_all(unit->content);
+    Range content = range_all(cached->content);
     Key key;
-    if (key_by_content(reading, content, false, &key) && has_entry(reading, unit, &key))
-        return adopt_key(unit, &key);
+    if (key_by_content(reading, content, false, &key) && has_entry(reading, cached, &key))
+        return adopt_key(cached, &key);
     if (!key_by_content(reading, content, true, &key))
         return false;
-    CacheEntry entry = {reading->runtime->cache, key, unit->node.size};
-    return (cache_entry_exists(&entry) || write_entry(reading, unit, &entry)) && adopt_key(unit, &key);
+    CacheEntry entry = {reading->runtime->cache, key, cached->node.size};
+    return (cache_entry_exists(&entry) || write_entry(reading, cached, &entry)) && adopt_key(cached, &key);
 }
 
 static void store(Reading *reading, Range range)
 {
-    Unit *unit = (Unit *)range.of;
-    unit->stored = find_or_write_entry(reading, unit);
+    Cached *cached = (Cached *)range.of;
+    cached->stored = find_or_write_entry(reading, cached);
     /* An interrupted job is run again, and must stay the only one. */
-    if (!unit->stored && !reading_goes_on(reading))
+    if (!cached->stored && !reading_goes_on(reading))
         return;
-    if (unit->stash)
-        stash_empty(unit->stash);
-    unit->missed_bytes = 0;
-    unit->end_was_read = false;
-    unit->queued = false;
+    if (cached->stash)
+        stash_empty(cached->stash);
+    cached->missed_bytes = 0;
+    cached->end_was_read = false;
+    cached->queued = false;
 }
 
 /* The count alone would reach the size early when many readers are at work, and set the store to compute too.
  */
-static void count_miss(Reading *reading, Unit *unit, Range range)
+static void count_miss(Reading *reading, Cached *cached, Range range)
 {
     stats.cache_misses++;
-    if (range.offset + range.size == unit->node.size)
-        unit->end_was_read = true;
-    unit->missed_bytes += range.size;
-    bool read_whole = unit->missed_bytes >= unit->node.size && unit->end_was_read;
-    if (read_whole && !atomic_exchange(&unit->queued, true) &&
-        !runtime_store_later(reading, store, range_all(&unit->node)))
-        unit->queued = false;
+    if (range.offset + range.size == cached->node.size)
+        cached->end_was_read = true;
+    cached->missed_bytes += range.size;
+    bool read_whole = cached->missed_bytes >= cached->node.size && cached->end_was_read;
+    if (read_whole && !atomic_exchange(&cached->queued, true) &&
+        !runtime_store_later(reading, store, range_all(&cached->node)))
+        cached->queued = false;
 }
 
 /* ---- Reading ---- */
 
-static Range take_within_chunk(Range *range)
+static Range take_within_extent(Range *range)
 {
-    return range_take(range, CHUNK - range->offset % CHUNK);
+    return range_take(range, EXTENT - range->offset % EXTENT);
 }
 
 /* Strided data is not worth a place on disk, but is served sooner if a spare core has gathered it. */
-static bool uses_ring(const Reading *reading, const Unit *unit)
+static bool uses_ring(const Reading *reading, const Cached *cached)
 {
     return reading->uses_cache && reading->runtime->ring &&
-           (unit->stored || (unit->node.traits & (IS_COMPUTED | IS_STRIDED)));
+           (cached->stored || (cached->node.traits & (IS_COMPUTED | IS_STRIDED)));
 }
 
-static bool deserves_chunk(const Reading *reading, const Unit *unit, Range part)
+static bool deserves_extent(const Reading *reading, const Cached *cached, Range part)
 {
-    if (unit->stored)
+    if (cached->stored)
         return true;
-    return ((unit->node.traits & IS_COMPUTED) || reading->works_ahead) &&
-           (part.size >= SMALL_READ || chunk_size(unit->node.size, part.offset / CHUNK) <= SMALL_READ);
+    return ((cached->node.traits & IS_COMPUTED) || reading->works_ahead) &&
+           (part.size >= SMALL_READ || extent_size(cached->node.size, part.offset / EXTENT) <= SMALL_READ);
 }
 
-/* Fills the range's chunks that no other thread is at. */
-static void fill_free_chunks(Reading *reading, Unit *unit, Range range)
+/* Fills the range's extents that no other thread is at. */
+static void fill_free_extents(Reading *reading, Cached *cached, Range range)
 {
     while (range.size) {
-        Range part = take_within_chunk(&range);
-        if (deserves_chunk(reading, unit, part))
-            chunk_release(obtain_chunk(reading, unit, part.offset / CHUNK, false));
+        Range part = take_within_extent(&range);
+        if (deserves_extent(reading, cached, part))
+            extent_release(obtain_extent(reading, cached, part.offset / EXTENT, false));
     }
 }
 
-/* If its chunk fails, the part is still tried alone: the fault may lie beside it. */
-static bool read_within_chunk(Reading *reading, Unit *unit, Range part, Output *out)
+/* If its extent fails, the part is still tried alone: the fault may lie beside it. */
+static bool read_within_extent(Reading *reading, Cached *cached, Range part, Output *out)
 {
-    uint64_t index = part.offset / CHUNK;
-    Chunk *chunk = NULL;
-    if (deserves_chunk(reading, unit, part))
-        chunk = obtain_chunk(reading, unit, index, true);
+    uint64_t index = part.offset / EXTENT;
+    Extent *extent = NULL;
+    if (deserves_extent(reading, cached, part))
+        extent = obtain_extent(reading, cached, index, true);
     else
-        chunk = ring_find(reading->runtime->ring, unit->first_chunk + index);
-    if (chunk && chunk->state == ONCE_DONE) {
-        reading_output_chunk(reading, out, chunk, part.offset % CHUNK, part.size);
+        extent = ring_find(reading->runtime->ring, cached->first_extent + index);
+    if (extent && extent->state == ONCE_DONE) {
+        reading_output_extent(reading, out, extent, part.offset % EXTENT, part.size);
         return true;
     }
-    chunk_release(chunk);
+    extent_release(extent);
     return compute(reading, part, out);
 }
 
-static bool unit_read(Reading *reading, Range range, Output *out)
+static bool cached_read(Reading *reading, Range range, Output *out)
 {
-    Unit *unit = (Unit *)range.of;
-    unit_narrow(&range);
-    bool entered = unit_enter(reading, unit);
-    if (!entered && !uses_ring(reading, unit))
+    Cached *cached = (Cached *)range.of;
+    cached_narrow(&range);
+    bool entered = cached_enter(reading, cached);
+    if (!entered && !uses_ring(reading, cached))
         return range_read(reading, range, out);
-    bool was_stored = unit->stored;
-    /* Threads that want the same chunks then share the work, rather than wait for each other in step. */
-    fill_free_chunks(reading, unit, (Range){range.of, range.offset, MIN(range.size, MAX_HELD * CHUNK)});
+    bool was_stored = cached->stored;
+    /* Threads that want the same extents then share the work, rather than wait for each other in step. */
+    fill_free_extents(reading, cached, (Range){range.of, range.offset, MIN(range.size, MAX_HELD * EXTENT)});
     for (Range rest = range; rest.size;)
-        if (!read_within_chunk(reading, unit, take_within_chunk(&rest), out))
+        if (!read_within_extent(reading, cached, take_within_extent(&rest), out))
             return false;
-    if (was_stored && unit->stored)
+    if (was_stored && cached->stored)
         stats.cache_hits++;
     else if (entered)
-        count_miss(reading, unit, range);
+        count_miss(reading, cached, range);
     return true;
 }
 
-static void unit_prefetch(Reading *reading, Range range)
+static void cached_prefetch(Reading *reading, Range range)
 {
-    Unit *unit = (Unit *)range.of;
-    unit_narrow(&range);
-    bool entered = unit_enter(reading, unit);
-    if (reading->works_ahead && uses_ring(reading, unit)) {
-        fill_free_chunks(reading, unit, range);
-    } else if (entered && unit->stored) {
-        CacheEntry entry = entry_of(reading, unit);
+    Cached *cached = (Cached *)range.of;
+    cached_narrow(&range);
+    bool entered = cached_enter(reading, cached);
+    if (reading->works_ahead && uses_ring(reading, cached)) {
+        fill_free_extents(reading, cached, range);
+    } else if (entered && cached->stored) {
+        CacheEntry entry = entry_of(reading, cached);
         cache_entry_prefetch(&entry, range.offset, range.size);
     } else {
         range_prefetch(reading, range);
     }
 }
 
-static bool unit_inputs(Range range, Visit *visit, void *context)
+static bool cached_inputs(Range range, Visit *visit, void *context)
 {
-    unit_narrow(&range);
+    cached_narrow(&range);
     return visit(context, range, 1);
 }
 
-static const Kind unit_kind = {
+static const Kind cached_kind = {
     .name = "cached",
     .verbatim = true,
-    .read = unit_read,
-    .inputs = unit_inputs,
-    .narrow = unit_narrow,
-    .prefetch = unit_prefetch,
+    .read = cached_read,
+    .inputs = cached_inputs,
+    .narrow = cached_narrow,
+    .prefetch = cached_prefetch,
 };
 
 const Recipe *recipe_cached(Arena *arena, const Recipe *recipe)
 {
-    if (recipe->kind == &unit_kind || !(recipe->traits & (HAS_SOURCE | IS_COMPUTED)))
+    if (recipe->kind == &cached_kind || !(recipe->traits & (HAS_SOURCE | IS_COMPUTED)))
         return recipe;
-    Unit *unit = NEW_NODE(arena, Unit, &unit_kind, recipe->size);
-    unit->content = node_adopt(&unit->node, recipe);
-    unit->first_chunk = chunk_numbers(howmany(recipe->size, CHUNK));
-    unit->stash = recipe->traits & IS_COSTLY ? stash_new(arena, recipe->size) : NULL;
-    return &unit->node;
+    Cached *cached = NEW_NODE(arena, Cached, &cached_kind, recipe->size);
+    cached->content = node_adopt(&cached->node, recipe);
+    cached->first_extent = extent_numbers(howmany(recipe->size, EXTENT));
+    cached->stash = recipe->traits & IS_COSTLY ? stash_new(arena, recipe->size) : NULL;
+    return &cached->node;
 }

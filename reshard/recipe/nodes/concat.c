@@ -104,7 +104,7 @@ static bool is_whole(Range range)
     return range.size == range.of->size;
 }
 
-/* Stops at records and cached units, which would lose their meaning if seen through. */
+/* Stops at records and cached recipes, which would lose their meaning if seen through. */
 static bool see_through(Range *range)
 {
     const Kind *kind = range->of->kind;

@@ -1,4 +1,4 @@
-/* Passes that rearrange the parts of a Hugging Face model. */
+/* Passes that rearrange the modules of a Hugging Face model. */
 #include "reshard/model/join.h"
 #include "reshard/pass/pass.h"
 #include "reshard/pass/rename.h"
@@ -46,18 +46,19 @@ void take_language_model(Arena *arena, Model *model, const Family *any, Strings 
 {
     Neighbour *config = map_get(model->evidence.neighbours, "config.json");
     Facts facts = {.arena = arena, .definitions = &any->facts, .evidence = &model->evidence};
-    const Object *part = object_find(facts_get(&facts, "$language_models"), facts_get(&facts, "model_type"));
+    const Object *listed =
+        object_find(facts_get(&facts, "$language_models"), facts_get(&facts, "model_type"));
     Object *inner = object_get(config->content, "text_config");
-    if (!object_is_mapping(object_get(part, "names")) || !object_is_mapping(inner))
+    if (!object_is_mapping(object_get(listed, "names")) || !object_is_mapping(inner))
         return;
-    for (int64_t i = 0; object_text(object_at(object_get(part, "outer_keys"), i)); i++) {
-        const char *key = object_text(object_at(object_get(part, "outer_keys"), i));
+    for (int64_t i = 0; object_text(object_at(object_get(listed, "outer_keys"), i)); i++) {
+        const char *key = object_text(object_at(object_get(listed, "outer_keys"), i));
         if (!object_is_none(object_get(config->content, key)))
             object_set(arena, inner, key, object_get(config->content, key));
     }
     config->content = inner;
 
-    NameMap names = name_map_of(arena, object_get(part, "names"));
+    NameMap names = name_map_of(arena, object_get(listed, "names"));
     Model whole = *model;
     Params all = model->params;
     model_clear(model);
