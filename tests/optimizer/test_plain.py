@@ -111,7 +111,7 @@ def test_rules_settle_an_ambiguous_match(ckptfs, tmp_path, form):
     assert_files(ckptfs.mount(source, mp=2, **training.options), training.files(optimizer, 2))
 
     documented = tmp_path / "documented.json"
-    documented.write_text(code_blocks("resuming.md", "json")[0])
+    documented.write_text(code_blocks("training.md", "json")[0])
     for rules in documented, write_rules(tmp_path, untrained="*layers.1.mlp.*"):
         assert_files(ckptfs.mount(source, mp=3, rules=rules, **training.options), training.files(optimizer, 3))
     wrong = write_rules(tmp_path, optimizer_groups=["*.weight", "*.bias"])

@@ -92,7 +92,7 @@ def test_the_bytes_of_a_converted_run_are_pinned(ckptfs, plain, tmp_path):
 @needs_root
 def test_the_command_in_the_manual(plain, tmp_path):
     (tmp_path / "checkpoints").symlink_to(plain[0])
-    (command,) = commands_for("pretraining.md", __file__)
+    (command,) = commands_for("training.md", __file__)
     script = command.replace("50257", str(job.VOCAB)) + "ls /mnt/job/iter_0000003"
     assert "common.pt" in run_in_sandbox(script, tmp_path).split()
 

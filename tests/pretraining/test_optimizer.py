@@ -145,5 +145,5 @@ def test_a_missing_bucket_is_refused(ckptfs, buckets, tmp_path):
 @needs_root
 def test_the_command_in_the_manual(buckets, tmp_path):
     (tmp_path / "checkpoints").symlink_to(buckets[0] / "run")
-    script = "".join(commands_for("pretraining.md", __file__)) + "ls /mnt/job/iter_0000003"
+    script = "".join(commands_for("training.md", __file__)) + "ls /mnt/job/iter_0000003"
     assert "common.pt" in run_in_sandbox(script, tmp_path).split()

@@ -100,7 +100,7 @@ def test_logits(mount, tokens, expected_logits, mp):
 
 
 def test_the_loss_is_as_the_manual_says(mount, tokens):
-    manual = python_definitions("quantization.md")
+    manual = python_definitions("serving.md")
     readers = {
         "mp4": lambda state: state["module"],
         "mp4-int8": manual["apply_group_scales"],
@@ -113,5 +113,5 @@ def test_the_loss_is_as_the_manual_says(mount, tokens):
         losses[view] = F.cross_entropy(logits[:-1], tokens[1:]).item()
     print("", *(f"| `{view}` | {loss:.3f} |" for view, loss in losses.items()), sep="\n")
 
-    table = re.findall(r"^\| `(mp4\S*)` \| ([\d.]+) \|$", page("quantization.md"), re.MULTILINE)
+    table = re.findall(r"^\| `(mp4\S*)` \| ([\d.]+) \|$", page("serving.md"), re.MULTILINE)
     assert losses == pytest.approx({view: float(loss) for view, loss in table}, abs=0.002)

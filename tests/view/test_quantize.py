@@ -150,7 +150,7 @@ def test_the_manuals_way_back_to_floats(ckptfs, tmp_path, quant, bits):
     for index, weight in enumerate(model.weights.values()):
         weight *= 1.2**index  # so that another weight's scales would be far off
     state = load(ckptfs.mount(model.save(tmp_path, 2), mp=3, quant=quant) / shard_name(1))
-    manual = python_definitions("quantization.md")
+    manual = python_definitions("serving.md")
     got = manual["apply_group_scales"](state) if quant == "int8" else manual["apply_row_scales"](state, bits)
 
     want = model.shard(3, 1)
