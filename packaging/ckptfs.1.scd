@@ -21,7 +21,7 @@ ckptfs - present a model checkpoint at any parallelism
 ckptfs shows a checkpoint that was saved at one parallel size as a job of
 another size expects it. Bytes are computed as they are read. The source is
 never written, and no pickle in it is run. _SRC_ is a folder of tags, one tag's
-folder, or a DeepSpeed JSON descriptor.
+folder, one file of weights, or a DeepSpeed JSON descriptor.
 
 A _view_ says how the checkpoint is presented. It is given as options, or as the
 name of the mount point, such as *mp4-pp2-bf16*. A mount with no view holds
@@ -66,7 +66,7 @@ Options follow *-o* (*--options*), between commas.
 ## The view
 
 *mp*=_N_ (or *tp*=_N_), *pp*=_N_, *vpp*=_N_, *ep*=_N_, *dp*=_N_
-	Tensor, pipeline, virtual pipeline, expert and ZeRO data parallel size.
+	Tensor, pipeline, virtual pipeline, expert and data-parallel size.
 
 *stages*=0:3:6
 	The first layer of each pipeline stage, then the count of layers.

@@ -15,7 +15,7 @@ static const char help[] =
     "  -o, --options LIST   any of these, between commas:\n"
     "\n"
     "The view:\n"
-    "  mp=N pp=N vpp=N ep=N dp=N     tensor, pipeline, virtual pipeline, expert and ZeRO sizes\n"
+    "  mp=N pp=N vpp=N ep=N dp=N     tensor, pipeline, virtual pipeline, expert and data-parallel sizes\n"
     "  stages=0:3:6                  the first layer of each stage, then the count\n"
     "  dtype=fp32|fp16|bf16          cast the model's floating tensors\n"
     "  quant=int8|row8|row4          int8 takes bits=8, groups=64, extra_grouping=on|off\n"
@@ -69,7 +69,7 @@ static int run_mount(Call *call)
 const Command mount_command = {
     .name = "mount",
     .usage = "[mount] SRC MNT [-f] [-o OPTIONS]",
-    .summary = "Mount the checkpoint SRC, a folder or a JSON descriptor, on the folder MNT.",
+    .summary = "Mount the checkpoint SRC, a folder, a file or a descriptor, on the folder MNT.",
     .help = help,
     .min_operands = 2,
     .max_operands = 2,

@@ -53,7 +53,7 @@ static bool alike(const Object *a, const Object *b)
     case OBJECT_STORAGE:
         return a->dtype == b->dtype && recipe_size(a->data) == recipe_size(b->data);
     case OBJECT_TENSOR:
-        return a->tensor->dtype == b->tensor->dtype && shape_equal(&a->tensor->shape, &b->tensor->shape);
+        return a->tensor->dtype == b->tensor->dtype && shape_equal(a->tensor->shape, b->tensor->shape);
     default:
         return true;
     }

@@ -99,13 +99,48 @@ typedef struct {
     Arena *scratch;
     Arena *copies_arena;
     Map *copies;
-    bool detach;
-    Frames unfinished; /* copies that still refer to originals */
+    Interner *interner; /* NULL unless it detaches */
+    Frames unfinished;  /* copies that still refer to originals */
 } Copier;
 
-/* A copy that refers to the same objects as the original. */
-static Object *copy_shallow(Arena *arena, const Object *original)
+static const void *intern_array(const Copier *copier, const void *bytes, size_t size)
 {
+    Interner *interner = copier->interner;
+    void **place = map_place(interner->scratch, &interner->arrays, bytes, size);
+    if (!*place)
+        *place = memcpy(arena_alloc(copier->arena, 1, size), bytes, size);
+    return *place;
+}
+
+static Object *intern_string(const Copier *copier, const Object *original)
+{
+    Interner *interner = copier->interner;
+    Object *string = map_find(&interner->strings, original->bytes, original->size);
+    if (!string) {
+        string = object_bytes(copier->arena, OBJECT_STRING, original->bytes, original->size);
+        *map_place_lasting(interner->scratch, &interner->strings, string->bytes, string->size) = string;
+    }
+    return string;
+}
+
+static Tensor *copy_tensor(const Copier *copier, const Tensor *original)
+{
+    Tensor *tensor = NEW(copier->arena, Tensor);
+    *tensor = *original;
+    if (copier->interner) {
+        tensor->shape = intern_array(copier, original->shape, sizeof(Shape));
+        tensor->stride =
+            intern_array(copier, original->stride, (size_t)original->shape->axes * sizeof(int64_t));
+    }
+    return tensor;
+}
+
+/* A copy that refers to the same objects as the original. */
+static Object *copy_shallow(const Copier *copier, const Object *original)
+{
+    Arena *arena = copier->arena;
+    if (original->kind == OBJECT_STRING)
+        return intern_string(copier, original);
     if (object_has_bytes(original))
         return object_bytes(arena, original->kind, original->bytes, original->size);
     if (original->kind == OBJECT_GLOBAL)
@@ -114,10 +149,8 @@ static Object *copy_shallow(Arena *arena, const Object *original)
         Object *copy = object_none(arena);
         copy->kind = original->kind;
         copy->integer = original->integer;
-        if (original->kind == OBJECT_TENSOR) {
-            copy->tensor = NEW(arena, Tensor);
-            *copy->tensor = *original->tensor;
-        }
+        if (original->kind == OBJECT_TENSOR)
+            copy->tensor = copy_tensor(copier, original->tensor);
         return copy;
     }
     Object *copy = NEW(arena, Object);
@@ -137,10 +170,10 @@ static Object *copy_of(Copier *copier, const Object *original)
         return copy;
     bool has_edges = object_is_container(original) || original->kind == OBJECT_TENSOR;
     bool immutable = !has_edges && original->kind != OBJECT_BYTEARRAY;
-    if (original->kind == OBJECT_STORAGE || (immutable && !copier->detach))
+    if (original->kind == OBJECT_STORAGE || (immutable && !copier->interner))
         return (Object *)original;
 
-    copy = copy_shallow(copier->arena, original);
+    copy = copy_shallow(copier, original);
     map_set_at(copier->copies_arena, copier->copies, original, copy);
     if (object_is_container(copy) && copy->members.count)
         copy->members.items =
@@ -164,13 +197,13 @@ static void settle_members(Arena *arena, Object *copy)
         object_put(arena, copy, members[i].key, members[i].value);
 }
 
-static Object *copy_graph(Arena *arena, const Object *original, Map *copies, bool detach)
+static Object *copy_graph(Arena *arena, const Object *original, Map *copies, Interner *interner)
 {
     if (!original)
         return NULL;
     Map own = {0};
     Arena *scratch = arena_child(arena);
-    Copier copier = {arena, scratch, copies ? arena : scratch, copies ? copies : &own, detach, {0}};
+    Copier copier = {arena, scratch, copies ? arena : scratch, copies ? copies : &own, interner, {0}};
     Object *root = copy_of(&copier, original);
     while (copier.unfinished.count && root) {
         Frame *frame = &copier.unfinished.items[copier.unfinished.count - 1];
@@ -181,7 +214,7 @@ static Object *copy_graph(Arena *arena, const Object *original, Map *copies, boo
         } else if (*target) {
             *target = copy_of(&copier, *target);
         }
-        if (detach && copier.unfinished.count > MAX_NESTING)
+        if (interner && copier.unfinished.count > MAX_NESTING)
             root = NULL;
     }
     arena_clear(scratch);
@@ -190,10 +223,15 @@ static Object *copy_graph(Arena *arena, const Object *original, Map *copies, boo
 
 Object *object_clone(Arena *arena, const Object *original, Map *copies)
 {
-    return copy_graph(arena, original, copies, false);
+    return copy_graph(arena, original, copies, NULL);
 }
 
-Object *object_detach(Arena *arena, const Object *original)
+Object *object_detach(Arena *arena, const Object *original, Interner *interner)
 {
-    return copy_graph(arena, original, NULL, true);
+    if (interner)
+        return copy_graph(arena, original, NULL, interner);
+    Interner own = {.scratch = arena_child(arena)};
+    Object *copy = copy_graph(arena, original, NULL, &own);
+    arena_clear(own.scratch);
+    return copy;
 }

@@ -121,7 +121,7 @@ static bool move_to_root(void *context, Object *object, const char *path)
     const Legacy *legacy = context;
     Tensor *tensor = object->kind == OBJECT_TENSOR ? object->tensor : NULL;
     const View *view = tensor ? map_get_at(&legacy->views_by_storage, tensor->storage) : NULL;
-    if (view && view->offset % tensor->dtype->size == 0 && shape_elements(&tensor->shape)) {
+    if (view && view->offset % tensor->dtype->size == 0 && shape_elements(tensor->shape)) {
         tensor->storage = view->root;
         tensor->offset += (int64_t)(view->offset / tensor->dtype->size);
     }
@@ -132,16 +132,17 @@ Graph legacy_read(Arena *arena, const Recipe *file, const char *name)
 {
     Legacy legacy = {.arena = arena, .scratch = arena_child(arena), .name = name};
     Cursor input = cursor_from_file(legacy.scratch, file, name);
-    pickle_parse(legacy.scratch, &input, NULL, NULL); /* the magic number */
+    pickle_parse(legacy.scratch, &input, NULL, NULL, NULL); /* the magic number */
     int64_t version;
-    if (!object_integer(pickle_parse(legacy.scratch, &input, NULL, NULL).root, &version) ||
+    if (!object_integer(pickle_parse(legacy.scratch, &input, NULL, NULL, NULL).root, &version) ||
         version != LEGACY_VERSION)
         refuse_damaged(name,
                        "it starts like torch's format before 1.6, but the version that follows is wrong");
-    pickle_parse(legacy.scratch, &input, NULL, NULL); /* the host; data is little-endian whatever it says */
+    pickle_parse(legacy.scratch, &input, NULL, NULL,
+                 NULL); /* the host; data is little-endian whatever it says */
 
-    Graph graph = pickle_parse(arena, &input, resolve, &legacy);
-    const Object *keys = pickle_parse(legacy.scratch, &input, NULL, NULL).root;
+    Graph graph = pickle_parse(arena, &input, resolve, &legacy, NULL);
+    const Object *keys = pickle_parse(legacy.scratch, &input, NULL, NULL, NULL).root;
     place_storages(&legacy, file, input.offset, keys);
     if (legacy.views.count)
         object_walk(legacy.scratch, graph.root, move_to_root, &legacy);

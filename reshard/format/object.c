@@ -113,7 +113,7 @@ Object *object_tensor(Arena *arena, Object *storage, const Shape *shape)
 {
     Object *object = new_scalar(arena, OBJECT_TENSOR);
     object->tensor = NEW(arena, Tensor);
-    object_refill(object, storage, shape);
+    object_refill(arena, object, storage, shape);
     return object;
 }
 

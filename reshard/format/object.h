@@ -43,13 +43,13 @@ typedef struct {
 
 typedef VECTOR(Object *) Objects;
 
-/* A strided view of a storage. */
+/* A strided view of a storage. Like scalars, its shape and strides are immutable, and may be shared. */
 typedef struct {
     const DType *dtype;
-    Shape shape;
-    int64_t stride[MAX_AXES]; /* in elements */
-    int64_t offset;           /* in elements */
-    Object *storage;          /* tensors that share one are saved sharing it */
+    const Shape *shape;
+    const int64_t *stride; /* by axis, in elements */
+    int64_t offset;        /* in elements */
+    Object *storage;       /* tensors that share one are saved sharing it */
     bool requires_grad;
     Object *flags; /* {'conj': True} and the like, which make values differ from bytes; usually NULL */
 } Tensor;
@@ -114,9 +114,16 @@ Object *object_tensor(Arena *arena, Object *storage, const Shape *shape);
  * original, and get no entry. Depth is no danger. */
 Object *object_clone(Arena *arena, const Object *original, Map *copies);
 
-/* A clone that shares only storages, so that a parser can free what it built on the way. Returns NULL if the
- * graph nests deeper than MAX_NESTING. */
-Object *object_detach(Arena *arena, const Object *original);
+/* The strings, shapes and strides that graphs in one arena have so far. Start with only `scratch` set. */
+typedef struct {
+    Arena *scratch; /* for the maps, which the graphs do not need */
+    Map strings, arrays;
+} Interner;
+
+/* A clone that shares only storages, so that a parser can free what it built on the way. Equal strings,
+ * shapes and strides are stored once, also across the calls that are given one `interner`, which may be NULL.
+ * Returns NULL if the graph nests deeper than MAX_NESTING. */
+Object *object_detach(Arena *arena, const Object *original, Interner *interner);
 
 /* ---- Asking ---- */
 
@@ -178,7 +185,7 @@ void object_append(Arena *arena, Object *sequence, Object *item);
 
 /* Makes `tensor` a contiguous one of this shape that fills `storage`. Its wrappers and flags stay; it stops
  * requiring a gradient, as do its wrappers, if the type cannot have one. `object` is what was pickled. */
-void object_refill(Object *object, Object *storage, const Shape *shape);
+void object_refill(Arena *arena, Object *object, Object *storage, const Shape *shape);
 
 /* ---- Shorthands, in object_edits.c ---- */
 

@@ -216,13 +216,13 @@ static bool is_valid_name(const Object *key)
 
 static bool fills_storage(const Tensor *tensor)
 {
-    int64_t elements = shape_elements(&tensor->shape);
+    int64_t elements = shape_elements(tensor->shape);
     if ((uint64_t)elements * tensor->dtype->size != recipe_size(tensor->storage->data))
         return false;
-    for (int64_t axis = tensor->shape.axes - 1, stride = 1; elements && axis >= 0; axis--) {
-        if (tensor->shape.size[axis] > 1 && tensor->stride[axis] != stride)
+    for (int64_t axis = tensor->shape->axes - 1, stride = 1; elements && axis >= 0; axis--) {
+        if (tensor->shape->size[axis] > 1 && tensor->stride[axis] != stride)
             return false;
-        stride *= tensor->shape.size[axis];
+        stride *= tensor->shape->size[axis];
     }
     return true;
 }
@@ -234,7 +234,7 @@ static const Tensor *storable_tensor(const Member *member)
     const Tensor *tensor = object_as_tensor(member->value);
     if (!tensor || tensor->flags || !fills_storage(tensor))
         refuse("safetensors cannot hold %s, which is not a plain contiguous tensor", member->key->bytes);
-    if (!tensor->dtype->safetensors || (!tensor->shape.axes && dtype_packing(tensor->dtype) > 1))
+    if (!tensor->dtype->safetensors || (!tensor->shape->axes && dtype_packing(tensor->dtype) > 1))
         refuse("safetensors cannot hold %s, which is of type %s", member->key->bytes, tensor->dtype->name);
     return tensor;
 }
@@ -249,7 +249,7 @@ static Object *list_of(Arena *arena, const int64_t *numbers, int64_t count)
 
 static Object *describe(Arena *arena, const Tensor *tensor, const int64_t offsets[2])
 {
-    Shape shape = tensor->shape;
+    Shape shape = *tensor->shape;
     if (shape.axes)
         shape.size[shape.axes - 1] *= dtype_packing(tensor->dtype);
     Object *entry = object_container(arena, OBJECT_DICT);

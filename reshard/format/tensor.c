@@ -54,7 +54,13 @@ bool object_is_exotic_tensor(const Object *object)
            !strncmp(object->callable->name, "_rebuild_", strlen("_rebuild_")) && !object_as_tensor(object);
 }
 
-void object_refill(Object *object, Object *storage, const Shape *shape)
+static void set_geometry(Arena *arena, Tensor *tensor, const Shape *shape, const Shape *strides)
+{
+    tensor->shape = arena_copy(arena, shape, sizeof *shape);
+    tensor->stride = arena_copy(arena, strides->size, (size_t)shape->axes * sizeof *tensor->stride);
+}
+
+void object_refill(Arena *arena, Object *object, Object *storage, const Shape *shape)
 {
     static const Object no = {.kind = OBJECT_BOOL};
     Tensor *tensor = object_as_tensor(object);
@@ -64,13 +70,14 @@ void object_refill(Object *object, Object *storage, const Shape *shape)
         refuse("internal error: a tensor is larger than the storage made for it");
 
     tensor->dtype = storage->dtype;
-    tensor->shape = *shape;
     tensor->offset = 0;
     tensor->storage = storage;
+    Shape strides = {.axes = shape->axes};
     for (int64_t axis = shape->axes - 1, stride = 1; axis >= 0; axis--) {
-        tensor->stride[axis] = stride;
+        strides.size[axis] = stride;
         stride *= shape->size[axis] ? shape->size[axis] : 1;
     }
+    set_geometry(arena, tensor, shape, &strides);
 
     if (tensor->dtype->floating || !strncmp(tensor->dtype->name, "complex", strlen("complex")))
         return;
@@ -82,12 +89,12 @@ void object_refill(Object *object, Object *storage, const Shape *shape)
 
 static bool lies_within_storage(const Tensor *tensor)
 {
-    if (!shape_elements(&tensor->shape))
+    if (!shape_elements(tensor->shape))
         return true;
     int64_t last = tensor->offset;
-    for (int64_t axis = 0; axis < tensor->shape.axes; axis++) {
+    for (int64_t axis = 0; axis < tensor->shape->axes; axis++) {
         int64_t span;
-        if (__builtin_mul_overflow(tensor->shape.size[axis] - 1, tensor->stride[axis], &span) ||
+        if (__builtin_mul_overflow(tensor->shape->size[axis] - 1, tensor->stride[axis], &span) ||
             __builtin_add_overflow(last, span, &last))
             return false;
     }
@@ -104,15 +111,15 @@ bool shape_is_possible(const Shape *shape)
 
 static void read_geometry(Arena *arena, Tensor *tensor, const Object *arguments, const char *name)
 {
-    Shape strides;
+    Shape shape, strides;
     if (!object_integer(object_at(arguments, OFFSET), &tensor->offset) || tensor->offset < 0 ||
-        !object_shape(object_at(arguments, SIZE), &tensor->shape) || !shape_is_possible(&tensor->shape) ||
-        !object_shape(object_at(arguments, STRIDE), &strides) || strides.axes != tensor->shape.axes)
+        !object_shape(object_at(arguments, SIZE), &shape) || !shape_is_possible(&shape) ||
+        !object_shape(object_at(arguments, STRIDE), &strides) || strides.axes != shape.axes)
         refuse_damaged(name, "a tensor has an impossible shape, stride or offset");
-    memcpy(tensor->stride, strides.size, sizeof tensor->stride);
+    set_geometry(arena, tensor, &shape, &strides);
     if (!lies_within_storage(tensor))
         refuse_damaged(name, "a %s tensor of shape %s reaches past the %" PRIu64 " bytes of its storage",
-                       tensor->dtype->name, shape_text(arena, &tensor->shape),
+                       tensor->dtype->name, shape_text(arena, tensor->shape),
                        recipe_size(tensor->storage->data));
 }
 

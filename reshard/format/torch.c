@@ -27,6 +27,11 @@ static const char *pickle_folder(Arena *arena, const char *record)
     return is_pickle ? arena_copy(arena, record, length) : NULL;
 }
 
+static Archive archive_new(Arena *arena, const Recipe *file, const char *name)
+{
+    return (Archive){arena, arena_child(arena), .zip = {.file = file, .name = arena_strdup(arena, name)}};
+}
+
 static void open_archive(void *argument)
 {
     Archive *archive = argument;
@@ -86,9 +91,10 @@ static Object *resolve(void *context, const Object *persistent_id)
     return storage;
 }
 
-static Graph archive_read(Arena *arena, Arena *of_objects, const Recipe *file, const char *name)
+static Graph archive_read(Arena *arena, Arena *of_objects, Interner *interner, const Recipe *file,
+                          const char *name)
 {
-    Archive archive = {.arena = arena, .scratch = arena_child(arena), .zip = {.file = file, .name = name}};
+    Archive archive = archive_new(arena, file, name);
     open_archive(&archive);
     if (!archive.folder)
         refuse(
@@ -105,24 +111,35 @@ static Graph archive_read(Arena *arena, Arena *of_objects, const Recipe *file, c
     if (pickle->size > MAX_PICKLE_BYTES)
         refuse_over_limit(name, MAX_PICKLE_BYTES, "bytes of pickled data beside its tensors");
     Cursor input = cursor_from_memory(load_record(&archive, pickle), pickle->size, name);
-    Graph graph = pickle_parse(of_objects, &input, resolve, &archive);
+    Graph graph = pickle_parse(of_objects, &input, resolve, &archive, interner);
     arena_clear(archive.scratch);
     return graph;
 }
 
+static Graph read_any(Arena *arena, Arena *of_objects, Interner *interner, const Recipe *file,
+                      const char *name)
+{
+    Format format = format_of(file);
+    if (format == FORMAT_ZIP)
+        return archive_read(arena, of_objects, interner, file, name);
+    if (format == FORMAT_LEGACY)
+        return legacy_read(arena, file, name);
+    refuse_foreign(file, name, "torch.save");
+}
+
 Graph torch_read(Arena *arena, const Recipe *file, const char *name)
 {
-    return torch_read_storages(arena, arena, file, name);
+    return read_any(arena, arena, NULL, file, name);
+}
+
+Graph torch_read_interned(Arena *arena, Interner *interner, const Recipe *file, const char *name)
+{
+    return read_any(arena, arena, interner, file, name);
 }
 
 Graph torch_read_storages(Arena *arena, Arena *scratch, const Recipe *file, const char *name)
 {
-    Format format = format_of(file);
-    if (format == FORMAT_ZIP)
-        return archive_read(arena, scratch, file, name);
-    if (format == FORMAT_LEGACY)
-        return legacy_read(arena, file, name);
-    refuse_foreign(file, name, "torch.save");
+    return read_any(arena, scratch, NULL, file, name);
 }
 
 void torch_expect(Arena *arena, const Recipe *file)
@@ -140,7 +157,7 @@ TorchRecords torch_records(Arena *arena, const Recipe *file, const char *name)
     TorchRecords records = {0};
     if (format_of(file) != FORMAT_ZIP)
         return records;
-    Archive archive = {.arena = arena, .scratch = arena_child(arena), .zip = {.file = file, .name = name}};
+    Archive archive = archive_new(arena, file, name);
     Error error;
     bool is_open = attempt(open_archive, &archive, &error);
     /* torch writes data.pkl first, which identifies its archive even if the directory is lost. */

@@ -14,6 +14,9 @@ typedef struct {
  * is checked to lie within its storage. `name` is for messages. */
 Graph torch_read(Arena *arena, const Recipe *file, const char *name);
 
+/* The same for one of several files with much the same names and shapes, which are then stored once. */
+Graph torch_read_interned(Arena *arena, Interner *interner, const Recipe *file, const char *name);
+
 /* If it is a zip archive, asks storage for what torch_read() will need beside its directory. */
 void torch_expect(Arena *arena, const Recipe *file);
 

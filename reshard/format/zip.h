@@ -56,7 +56,8 @@ Zip zip_open(Arena *arena, const Recipe *file, const char *name);
 /* Returns NULL if there is no such record. */
 const ZipEntry *zip_find(const Zip *zip, const char *name);
 
-/* The record's content, as a recipe_record() that outlasts `zip`. Reads its local header. */
+/* The record's content, as a recipe_record() that outlasts `zip`, but not its name. Reads its local header.
+ */
 const Recipe *zip_content(Arena *arena, const Zip *zip, const ZipEntry *entry);
 
 /* For an audit: the file, with each stored record as a recipe_record() in its place, and then the content of

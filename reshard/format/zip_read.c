@@ -181,11 +181,11 @@ const Recipe *zip_content(Arena *arena, const Zip *zip, const ZipEntry *entry)
         refuse_damaged(zip->name, "record %s cannot give %" PRIu64 " bytes from %" PRIu64, entry->name,
                        entry->size, entry->packed_size);
 
-    const char *label = arena_printf(zip->arena, "record %s of %s", entry->name, zip->name);
     const Recipe *bytes = recipe_slice(arena, zip->file, data_offset(zip, entry), entry->packed_size);
     if (deflated)
-        bytes = recipe_inflate(arena, bytes, entry->size, entry->crc, label);
-    return recipe_record(arena, bytes, entry->crc, label);
+        bytes = recipe_inflate(arena, bytes, entry->size, entry->crc,
+                               arena_printf(zip->arena, "record %s of %s", entry->name, zip->name));
+    return recipe_record(arena, bytes, entry->crc, entry->name, zip->name);
 }
 
 const Recipe *zip_records(Arena *arena, const Zip *zip)

@@ -68,12 +68,12 @@ static void check_objects_agree(const Param *param)
                    param->name, param->files[0], param->files[rank]);
 }
 
-static void join_tensor(Arena *arena, Param *param, Replicas replicas)
+static void join_tensor(Arena *arena, Arena *scratch, Param *param, Replicas replicas)
 {
     if (param->cut->copies != COPIES_OWN && param->cut != &cut_unknown)
         check_pieces_agree(arena, param);
     const char *label =
-        param->ranks > 1 ? arena_printf(arena, "%s of %s", param->name, param->files[0]) : param->name;
+        param->ranks > 1 ? arena_printf(scratch, "%s of %s", param->name, param->files[0]) : param->name;
     if (param->tied && param->tied->value.whole && cut_equal(param->cut, param->tied->cut))
         param->value.whole = param->tied->value.whole;
     else
@@ -103,7 +103,8 @@ void model_join(Arena *arena, Model *model, Facts *facts)
                    param->name, param->files[0], MAX_AXES);
         if (param->value.pieces) {
             param->cut = find_cut(model, param, facts);
-            join_tensor(arena, param, model->options->replicas);
+            join_tensor(arena, scratch, param, model->options->replicas);
+            arena_clear(scratch);
         } else {
             param->cut = &cut_private;
             if (!is_own)

@@ -41,17 +41,21 @@ bool model_has_masters(const Model *model)
     return false;
 }
 
-const Logical *masters_check(Arena *arena, const Param *param)
+const Logical *masters_check(Arena *arena, const Param *param, Replicas replicas)
 {
     const State *master = param_state(param, NULL);
     const Logical *weights = param->value.whole;
-    if (!master)
+    /* Replicas that have drifted apart need not match one rank's masters. The other tensors show the order.
+     */
+    bool may_differ = replicas != REPLICAS_CHECK && (param->cut->axis == NOT_CUT || param->cut->is_vocab);
+    if (!master || may_differ)
         return weights;
     const Logical *copies[] = {weights, logical_as_type(arena, master->value.whole, weights->dtype)};
     return logical_combine(
-        arena, COMBINE_EQUAL, copies, COUNT_OF(copies),
-        arena_printf(arena,
-                     "%s in the model and in the optimizer's buffers (whose order ckptfs infers, so if they "
-                     "differ give optimizer=drop)",
-                     param->name));
+        arena, COMBINE_CHECKED, copies, COUNT_OF(copies),
+        arena_printf(
+            arena,
+            "%s differs from its master weights, so the optimizer's buffers are not in the order that "
+            "ckptfs infers; give optimizer=drop",
+            param->name));
 }

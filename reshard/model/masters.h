@@ -13,4 +13,4 @@ bool model_has_masters(const Model *model);
 
 /* The param's whole tensor. Reading it fails wherever it is not its master weights, rounded. A job reads its
  * weights with its state, so it never trains on state that was taken from the wrong place. */
-const Logical *masters_check(Arena *arena, const Param *param);
+const Logical *masters_check(Arena *arena, const Param *param, Replicas replicas);

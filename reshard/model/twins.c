@@ -17,7 +17,7 @@ static bool is_matrix_piece(const Param *param)
 static void add_piece(Fingerprint *print, const Tensor *piece)
 {
     uint32_t crc = 0;
-    print->has_crcs &= piece && shape_elements(&piece->shape) && recipe_known_crc(piece->storage->data, &crc);
+    print->has_crcs &= piece && shape_elements(piece->shape) && recipe_known_crc(piece->storage->data, &crc);
     if (!print->has_crcs)
         return;
     const uint64_t state[] = {print->digest, crc, (uint64_t)piece->offset, recipe_size(piece->storage->data)};

@@ -21,10 +21,10 @@ typedef struct Storages {
 
 static ViewKey view_key(const Tensor *tensor)
 {
-    ViewKey key = {tensor->storage, tensor->dtype, tensor->offset, {.axes = tensor->shape.axes}, {0}};
-    for (int64_t axis = 0; axis < tensor->shape.axes; axis++) {
-        key.shape.size[axis] = tensor->shape.size[axis];
-        key.stride[axis] = tensor->shape.size[axis] > 1 ? tensor->stride[axis] : 0;
+    ViewKey key = {tensor->storage, tensor->dtype, tensor->offset, {.axes = tensor->shape->axes}, {0}};
+    for (int64_t axis = 0; axis < tensor->shape->axes; axis++) {
+        key.shape.size[axis] = tensor->shape->size[axis];
+        key.stride[axis] = tensor->shape->size[axis] > 1 ? tensor->stride[axis] : 0;
     }
     return key;
 }
@@ -53,7 +53,7 @@ Param *model_entry_of(const Model *model, const Tensor *tensor)
 static void find_tie(Arena *arena, Model *model, Param *param)
 {
     const Tensor *tensor = object_as_tensor(param->stored[0]);
-    if (!shape_elements(&tensor->shape))
+    if (!shape_elements(tensor->shape))
         return;
     if (!model->storages)
         model->storages = NEW(arena, Storages);
@@ -88,7 +88,7 @@ static const char *describe(Arena *arena, const Object *object)
     const Tensor *tensor = object_as_tensor(object);
     if (!tensor)
         return object ? "not a tensor" : "missing";
-    return arena_printf(arena, "%s %s", tensor->dtype->name, shape_text(arena, &tensor->shape));
+    return arena_printf(arena, "%s %s", tensor->dtype->name, shape_text(arena, tensor->shape));
 }
 
 _Noreturn static void refuse_mismatch(const Collector *collector, const char *name, const Object *first,

@@ -126,7 +126,7 @@ static Object *compose_state(const Composer *composer, const IndexPlan *index_pl
     const Tensor *piece =
         logical_object(arena, state_piece(composer, index_plan->members.items[0], state->key))->tensor;
     Object *object = object_clone(arena, state->stored, NULL);
-    object_refill(object, piece->storage, &piece->shape);
+    object_refill(arena, object, piece->storage, piece->shape);
     return object;
 }
 

@@ -134,7 +134,7 @@ static void take_shaped(const Joiner *joiner, State *state, int rank)
     const Param *param = joiner->members->param;
     const Tensor *tensor = object_as_tensor(index_value(index_at(joiner, 0, rank), state->key));
     if (!tensor || tensor->flags || !tensor->dtype->floating ||
-        !shape_equal(&tensor->shape, &param->value.pieces[rank]->shape))
+        !shape_equal(tensor->shape, &param->value.pieces[rank]->shape))
         refuse(
             "%s: %s of %s is not a floating-point tensor of shape %s; factored and 8-bit state cannot be cut",
             saved_at(joiner->stage, 0, rank)->file, key_text(arena, state->key), param->name,
@@ -174,7 +174,7 @@ static void take_packed(const Joiner *joiner, State *states, int rank)
 /* Ranks that share a parameter both update all of its momentum, so the first one's serves. */
 static void take_unsplit(const Joiner *joiner, State *states, int rank)
 {
-    int64_t partition = shape_elements(&object_as_tensor(index_at(joiner, 0, rank)->master)->shape);
+    int64_t partition = shape_elements(object_as_tensor(index_at(joiner, 0, rank)->master)->shape);
     for (int dp = 0; dp < joiner->team.count; dp++) {
         FlatReader reader = open_buffers(joiner, PACK_GROUP, states->key, rank, dp, 1);
         int64_t start = 0;
@@ -255,11 +255,11 @@ static bool is_scalar(const Joiner *joiner, const Member *member)
     if (!tensor)
         return !stray_tensor(joiner->arena, member->value, NULL);
     if (object_matches(member->key, "step"))
-        return shape_elements(&tensor->shape) == 1;
+        return shape_elements(tensor->shape) == 1;
     if (packing_of(joiner->stage) != PACK_NONE)
-        return !tensor->shape.axes;
-    return shape_elements(&tensor->shape) == 1 &&
-           !shape_equal(&tensor->shape, &joiner->members->param->value.pieces[0]->shape);
+        return !tensor->shape->axes;
+    return shape_elements(tensor->shape) == 1 &&
+           !shape_equal(tensor->shape, &joiner->members->param->value.pieces[0]->shape);
 }
 
 static void join_value(const Joiner *joiner, const Member *member)

@@ -89,11 +89,11 @@ static const Shape *index_shape(const Index *index)
     if (!largest && index->entry)
         FOR_EACH(member, index->entry->members) {
             const Tensor *tensor = object_as_tensor(member->value);
-            if (tensor && tensor->shape.axes &&
-                (!largest || shape_elements(&tensor->shape) > shape_elements(&largest->shape)))
+            if (tensor && tensor->shape->axes &&
+                (!largest || shape_elements(tensor->shape) > shape_elements(largest->shape)))
                 largest = tensor;
         }
-    return largest ? &largest->shape : NULL;
+    return largest ? largest->shape : NULL;
 }
 
 typedef struct {
@@ -241,7 +241,7 @@ static bool fills(const Matcher *matcher, size_t index, const NamedParams *membe
         needed += shape_elements(&member->param->value.pieces[0]->shape);
     for (int dp = 0; dp < matcher->stage->dp; dp++)
         stored += shape_elements(
-            &object_as_tensor(saved_at(matcher->stage, dp, 0)->indices.items[index].master)->shape);
+            object_as_tensor(saved_at(matcher->stage, dp, 0)->indices.items[index].master)->shape);
     return stored == needed;
 }
 

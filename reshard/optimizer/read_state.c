@@ -58,7 +58,7 @@ OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file)
         return (OptimizerSize){(int64_t)saved.indices.count, false};
     int64_t elements = 0;
     FOR_EACH(index, saved.indices)
-        if (__builtin_add_overflow(elements, shape_elements(&object_as_tensor(index->master)->shape),
+        if (__builtin_add_overflow(elements, shape_elements(object_as_tensor(index->master)->shape),
                                    &elements))
             refuse("%s has more master weights than can be counted", file);
     return (OptimizerSize){elements, true};

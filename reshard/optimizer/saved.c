@@ -120,7 +120,7 @@ bool saved_same_form(const Saved *a, const Saved *b)
 bool saved_count(Arena *arena, const Object *object, int64_t *count)
 {
     const Tensor *tensor = object_as_tensor(object);
-    if (!tensor || shape_elements(&tensor->shape) != 1)
+    if (!tensor || shape_elements(tensor->shape) != 1)
         return object_integer(object, count);
     const Logical *stored = logical_stored(arena, tensor);
     if (dtype_is_computable(stored->dtype))
@@ -160,7 +160,7 @@ static bool note_stray(void *context, Object *object, const char *path)
 {
     StraySearch *search = context;
     const Tensor *tensor = object_as_tensor(object);
-    bool is_large = tensor ? shape_elements(&tensor->shape) > 1 : object->kind == OBJECT_STORAGE;
+    bool is_large = tensor ? shape_elements(tensor->shape) > 1 : object->kind == OBJECT_STORAGE;
     if (is_large && !search->found)
         search->found = arena_strdup(search->arena, path);
     return !tensor && !search->found && object != search->state && object != search->masters;

@@ -36,7 +36,7 @@ static Object *refilled(Builder *builder, const Object *stored, Map *copies, con
     if (!stored)
         return object_tensor(builder->objects, contents->storage, contents->shape);
     Object *object = object_clone(builder->objects, stored, copies);
-    object_refill(object, contents->storage, contents->shape);
+    object_refill(builder->objects, object, contents->storage, contents->shape);
     return object;
 }
 

@@ -178,8 +178,7 @@ static const Logical *piece_of(Arena *arena, const Plan *plan, const Param *para
     int mp = plan->sizes.mp;
     bool keeps_its_term = cut->copies == COPIES_SUM && param->cut->copies == COPIES_SUM && mp == param->ranks;
     /* AutoTP lets some replicas drift apart, and a job that resumes at its own size needs each rank's. */
-    bool keeps_its_copy =
-        cut == param->stated && mp == param->ranks && plan->model->options->replicas == REPLICAS_CHECK;
+    bool keeps_its_copy = cut == param->stated && mp == param->ranks;
     if (is_by_rank(cut) || keeps_its_term || keeps_its_copy)
         return tensor->pieces[source_rank(rank, mp, param->ranks)];
     return cut_piece(arena, cut, tensor->whole, rank, mp);
@@ -201,9 +200,10 @@ Shape plan_piece_shape(const Plan *plan, const Param *param, int rank)
 
 static Sharded weights_of(Arena *arena, const Plan *plan, const Param *param)
 {
-    bool checks = plan->moves_state && plan->model->state_is_inferred &&
-                  plan->model->options->replicas == REPLICAS_CHECK;
-    return (Sharded){checks ? masters_check(arena, param) : param->value.whole, param->value.pieces};
+    bool checks = plan->moves_state && plan->model->state_is_inferred;
+    return (Sharded){checks ? masters_check(arena, param, plan->model->options->replicas)
+                            : param->value.whole,
+                     param->value.pieces};
 }
 
 const Logical *plan_whole(Arena *arena, const Plan *plan, const Param *param, const State *state)

@@ -33,8 +33,10 @@ const Recipe *recipe_inflate(Arena *arena, const Recipe *stream, uint64_t size, 
                              const char *label);
 
 /* `bytes`, known to be an archive's record with this CRC-32 (0: unknown). A CRC pass that covers it whole
- * checks it, so that damage never gains a fresh, valid CRC. audit.h checks it for any reader. */
-const Recipe *recipe_record(Arena *arena, const Recipe *bytes, uint32_t crc, const char *label);
+ * checks it, so that damage never gains a fresh, valid CRC. audit.h checks it for any reader. The names are
+ * for messages; `archive` is not copied. */
+const Recipe *recipe_record(Arena *arena, const Recipe *bytes, uint32_t crc, const char *name,
+                            const char *archive);
 
 /* ---- Bytes rearranged ---- */
 
@@ -64,9 +66,15 @@ typedef enum {
     COMBINE_EQUAL, /* the first copy; reading a range where the others differ fails, naming replicas= */
     COMBINE_SUM,
     COMBINE_MEAN,
+    COMBINE_CHECKED, /* as COMBINE_EQUAL for copies that are no replicas; the label is the whole message */
 } Combine;
 
-/* COMBINE_EQUAL compares bytes and takes any type. */
+static inline bool combine_compares(Combine how)
+{
+    return how == COMBINE_EQUAL || how == COMBINE_CHECKED;
+}
+
+/* Comparing goes by bytes, and takes any type. */
 const Recipe *recipe_combine(Arena *arena, Combine how, const Recipe *const *copies, size_t count,
                              const DType *dtype, const char *label);
 

@@ -41,7 +41,7 @@ static void describe_leaf(Arena *arena, Object *entry, Object *object)
 {
     const Tensor *tensor = object_as_tensor(object);
     if (tensor)
-        describe_type(arena, entry, tensor->dtype, "shape", &tensor->shape);
+        describe_type(arena, entry, tensor->dtype, "shape", tensor->shape);
     else if (object->kind == OBJECT_STORAGE)
         describe_type(arena, entry, object->dtype, "shape",
                       &(Shape){1, {(int64_t)(recipe_size(object->data) / object->dtype->size)}});

@@ -35,7 +35,7 @@ static const Logical *values_of(Arena *arena, const Tensor *tensor)
 {
     const Recipe *data = tensor->storage->data;
     Shape held = {1, {(int64_t)(recipe_size(data) / tensor->dtype->size)}};
-    if (shape_elements(&tensor->shape) <= held.size[0])
+    if (shape_elements(tensor->shape) <= held.size[0])
         return logical_stored(arena, tensor);
     return logical_flat(arena, recipe_slice(arena, data, 0, (uint64_t)held.size[0] * tensor->dtype->size),
                         tensor->dtype, &held);
@@ -51,7 +51,7 @@ static bool check_object(void *context, Object *object, const char *path)
         (file->measured && map_get_at(file->measured, object->tensor)))
         return true;
     /* A single number is often infinite on purpose, as the best loss so far or the value of a mask is. */
-    if (file->passes_through && shape_elements(&object->tensor->shape) == 1)
+    if (file->passes_through && shape_elements(object->tensor->shape) == 1)
         return true;
     const char *name = arena_printf(file->scratch, "%s of %s", *path ? path : "the tensor", file->name);
     measure_tensor(verifier, file->scratch, name, values_of(file->scratch, object->tensor));

@@ -24,9 +24,12 @@ ShardSet *folder_open_shards(Folder *folder, const char *const *paths, int ranks
         set->names[rank] = source_name(source);
         set->shards[rank] = (Shard){.file = paths[rank], .source = source};
     }
+    Interner interner = {.scratch = arena_child(arena)};
     for (int rank = 0; rank < ranks; rank++) {
         Shard *shard = &set->shards[rank];
-        shard->graph = torch_read(arena, recipe_source(arena, shard->source), set->names[rank]);
+        shard->graph =
+            torch_read_interned(arena, &interner, recipe_source(arena, shard->source), set->names[rank]);
     }
+    arena_clear(interner.scratch);
     return set;
 }

@@ -21,7 +21,7 @@ FlatReader flat_open(Arena *arena, Packing packing, Object *const *parts, const 
     FlatReader reader = {packing, NULL, NEW_ARRAY(arena, const Recipe *, (size_t)dp), files, dp, NULL, 0};
     for (int rank = 0; rank < dp; rank++) {
         const Tensor *tensor = object_as_tensor(parts[rank]);
-        if (!tensor || tensor->shape.axes != 1 || !tensor->dtype->floating ||
+        if (!tensor || tensor->shape->axes != 1 || !tensor->dtype->floating ||
             (rank && tensor->dtype != reader.dtype))
             refuse("%s lacks a flat buffer of floating-point numbers where one belongs", files[rank]);
         reader.dtype = tensor->dtype;

@@ -202,13 +202,13 @@ const Logical *logical_combine(Arena *arena, Combine how, const Logical *const *
 {
     if (count == 1)
         return copies[0];
-    if (how != COMBINE_EQUAL && !dtype_is_computable(copies[0]->dtype))
+    if (!combine_compares(how) && !dtype_is_computable(copies[0]->dtype))
         refuse("%s is %s, which cannot be summed over ranks", label, copies[0]->dtype->name);
     Combination *combination = NEW(arena, Combination);
     *combination = (Combination){{select_combination, copies[0]->dtype, copies[0]->shape},
                                  copy_alike(arena, copies, count, -1),
                                  count,
                                  how,
-                                 label};
+                                 arena_strdup(arena, label)};
     return &combination->logical;
 }

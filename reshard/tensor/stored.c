@@ -98,14 +98,14 @@ static Stored *stored_new(Arena *arena, const Recipe *bytes, const DType *dtype,
 
 const Logical *logical_stored(Arena *arena, const Tensor *tensor)
 {
-    uint64_t bytes = (uint64_t)shape_elements(&tensor->shape) * tensor->dtype->size;
+    uint64_t bytes = (uint64_t)shape_elements(tensor->shape) * tensor->dtype->size;
     if (bytes > recipe_size(tensor->storage->data) + MAX_BROADCAST_BYTES)
         refuse("a tensor of shape %s repeats its few stored values past the limit of 1 GiB; save it after "
                ".contiguous()",
-               shape_text(arena, &tensor->shape));
-    Stored *stored = stored_new(arena, tensor->storage->data, tensor->dtype, &tensor->shape);
+               shape_text(arena, tensor->shape));
+    Stored *stored = stored_new(arena, tensor->storage->data, tensor->dtype, tensor->shape);
     stored->offset = tensor->offset;
-    memcpy(stored->stride, tensor->stride, (size_t)tensor->shape.axes * sizeof *stored->stride);
+    memcpy(stored->stride, tensor->stride, (size_t)tensor->shape->axes * sizeof *stored->stride);
     return &stored->logical;
 }
 

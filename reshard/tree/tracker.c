@@ -39,7 +39,7 @@ static uint64_t read_count(Arena *arena, const Object *state, const char *key, c
 {
     const Tensor *tensor = object_as_tensor(object_get(state, key));
     uint64_t count = 0;
-    if (!tensor || shape_elements(&tensor->shape) != 1 || tensor->dtype->floating ||
+    if (!tensor || shape_elements(tensor->shape) != 1 || tensor->dtype->floating ||
         tensor->dtype->size > sizeof count)
         refuse("%s has no \"%s\" that is a tensor of one integer; restore the file, or remove it so that the "
                "text tracker counts",

@@ -36,7 +36,7 @@ static bool holds_matrix(const Object *object, int depth)
 {
     const Tensor *tensor = object_as_tensor(object);
     if (tensor)
-        return tensor->dtype->floating && tensor->shape.axes > 1;
+        return tensor->dtype->floating && tensor->shape->axes > 1;
     if (!object_is_mapping(object) || depth == 0)
         return false;
     FOR_EACH(member, object->members)

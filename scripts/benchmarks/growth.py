@@ -7,6 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -22,22 +23,23 @@ HIDDEN = 8
 KERNEL_REMEMBERS = 2  # seconds, after which it asks the daemon again
 
 
-def save_experts(root: Path, experts: int, layers: int = 60, ep: int = 8) -> None:
+def save_experts(root: Path, experts: int, layers: int = 60, ep: int = 8, mp: int = 1) -> None:
     """Megatron Core's files, with four tensors an expert."""
     common = {
         "input_layernorm.weight": [HIDDEN],
-        "self_attention.linear_proj.weight": [HIDDEN, HIDDEN],
-        "self_attention.linear_qkv.weight": [3 * HIDDEN, HIDDEN],
+        "self_attention.linear_proj.weight": [HIDDEN, HIDDEN // mp],
+        "self_attention.linear_qkv.weight": [3 * HIDDEN // mp, HIDDEN],
         "pre_mlp_layernorm.weight": [HIDDEN],
         "mlp.router.weight": [experts, HIDDEN],
     }
-    expert = {"fc1.weight": [4, HIDDEN], "fc1.bias": [4], "fc2.weight": [HIDDEN, 4], "fc2.bias": [HIDDEN]}
+    inner = 4 // mp
+    expert = {"fc1.weight": [inner, HIDDEN], "fc1.bias": [inner], "fc2.weight": [HIDDEN, inner], "fc2.bias": [HIDDEN]}
     layer = common | {
         f"mlp.experts.local_experts.{number}.linear_{name}": shape
         for number in range(experts // ep)
         for name, shape in expert.items()
     }
-    shapes = {"embedding.word_embeddings.weight": [32, HIDDEN]}
+    shapes = {"embedding.word_embeddings.weight": [32 // mp, HIDDEN]}
     shapes |= {f"decoder.layers.{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
     shapes |= {"decoder.final_layernorm.weight": [HIDDEN]}
     args = Namespace(num_layers=layers, num_attention_heads=4, num_experts=experts, expert_model_parallel_size=ep)
@@ -47,9 +49,14 @@ def save_experts(root: Path, experts: int, layers: int = 60, ep: int = 8) -> Non
         "checkpoint_version": 3.0,
         "model": {name: torch.ones(size) for name, size in shapes.items()},
     }
-    for rank in range(ep):
-        (root / f"mp_rank_00_{rank:03d}").mkdir()
-        torch.save(shard, root / f"mp_rank_00_{rank:03d}" / "model_optim_rng.pt")
+    for rank, expert_rank in product(range(mp), range(ep)):
+        folder = root / f"mp_rank_{rank:02d}_{expert_rank:03d}"
+        folder.mkdir()
+        torch.save(shard, folder / "model_optim_rng.pt")
+
+
+def save_cut_experts(root: Path, experts: int) -> None:
+    save_experts(root, experts, mp=4)
 
 
 def save_chunks(folder: Path, ranks: int, layers: int = 500) -> None:
@@ -104,6 +111,7 @@ class Case:
 CASES = [
     Case("96,000 tensors, ep=8 to mp=4 ep=8", save_experts, 400, {"mp": 4, "ep": 8}),
     Case("96,000 tensors into one file", save_experts, 400, {"mp": 1, "ep": 1}),
+    Case("96,000 tensors, mp=4 ep=8 to mp=2", save_cut_experts, 400, {"mp": 2}),
     Case("200,000 chunks to mp=2", save_chunks, 400, {"mp": 2, "family": "deepspeed"}),
     Case("5,000 tags, mp=2 to 1", save_tags, 5000, {"mp": 1, "heads": 4}),
     Case("2,000 tags of an unknown model, as=hf", save_unknown_models, 2000, {"as": "hf"}),

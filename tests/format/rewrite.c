@@ -25,7 +25,7 @@ static bool list_tensor(void *arena, Object *object, const char *path)
 {
     const Tensor *tensor = object_as_tensor(object);
     if (tensor)
-        printf("%s: %s %s\n", path, tensor->dtype->name, shape_text(arena, &tensor->shape));
+        printf("%s: %s %s\n", path, tensor->dtype->name, shape_text(arena, tensor->shape));
     else if (object_is_exotic_tensor(object))
         printf("%s: exotic\n", path);
     return !tensor && !object_is_exotic_tensor(object);

@@ -157,11 +157,11 @@ static void refilling_with_integers_ends_gradients(void **state)
     Object *wrapped = parameter(zeros(FLOAT32, 2, 2));
     Tensor *tensor = object_as_tensor(wrapped);
     tensor->requires_grad = true;
-    object_refill(wrapped, zeros(FLOAT16, 3, 4)->tensor->storage, &(Shape){2, {3, 4}});
+    object_refill(arena, wrapped, zeros(FLOAT16, 3, 4)->tensor->storage, &(Shape){2, {3, 4}});
     assert_ptr_equal(tensor->dtype, FLOAT16);
     assert_int_equal(tensor->stride[0], 4);
     assert_true(tensor->requires_grad && object_at(wrapped->arguments, 1)->integer);
-    object_refill(wrapped, zeros(INT8, 3, 4)->tensor->storage, &(Shape){2, {3, 4}});
+    object_refill(arena, wrapped, zeros(INT8, 3, 4)->tensor->storage, &(Shape){2, {3, 4}});
     assert_false(tensor->requires_grad || object_at(wrapped->arguments, 1)->integer);
 }
 

@@ -12,5 +12,5 @@ static Object *resolve(void *arena, const Object *persistent_id)
 void fuzz(Arena *arena, const char *bytes, size_t size)
 {
     Cursor input = cursor_from_memory(bytes, size, "input");
-    check_graph(arena, pickle_parse(arena, &input, resolve, arena));
+    check_graph(arena, pickle_parse(arena, &input, resolve, arena, NULL));
 }

@@ -93,16 +93,18 @@ static void a_stored_view_with_any_strides(void **state)
 {
     (void)state;
     for (int round = 0; round < 500; round++) {
-        Tensor view = {.dtype = dtype_named("int32"), .shape.axes = below(5), .offset = below(9)};
+        Shape shape = {.axes = below(5)};
+        int64_t stride[MAX_AXES] = {0};
+        Tensor view = {dtype_named("int32"), &shape, stride, .offset = below(9)};
         int64_t last = view.offset;
-        for (int64_t axis = 0; axis < view.shape.axes; axis++) {
-            view.shape.size[axis] = 1 + below(5);
-            view.stride[axis] = below(2) ? below(2) : below(26);
-            last += (view.shape.size[axis] - 1) * view.stride[axis];
+        for (int64_t axis = 0; axis < shape.axes; axis++) {
+            shape.size[axis] = 1 + below(5);
+            stride[axis] = below(2) ? below(2) : below(26);
+            last += (shape.size[axis] - 1) * stride[axis];
         }
         view.storage = object_storage(arena, view.dtype, counting(0, last + 1));
-        Box box = random_box(&view.shape);
-        assert_selects(logical_stored(arena, &view), &box, view.offset, view.stride);
+        Box box = random_box(&shape);
+        assert_selects(logical_stored(arena, &view), &box, view.offset, stride);
     }
 }
 

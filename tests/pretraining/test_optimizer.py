@@ -126,10 +126,12 @@ def test_state_in_another_order_fails_the_read(ckptfs, megatron, tmp_path):
     megatron.losses(
         1, FLAGS["llama"], BUCKETS, f"--te-keys --ddp-bucket-size 9000000 --exit-interval 1 --save {tmp_path}"
     )
-    view = ckptfs.mount(tmp_path, format="torch_dist")
-    with pytest.raises(OSError, match="Input/output"):
-        (view / "iter_0000001/__0_0.distcp").read_bytes()
-    assert "optimizer=drop" in view.errors()
+    for replicas in ("check", "first", "mean"):
+        view = ckptfs.mount(tmp_path, format="torch_dist", replicas=replicas)
+        with pytest.raises(OSError, match="Input/output"):
+            (view / "iter_0000001/__0_0.distcp").read_bytes()
+        assert "optimizer=drop" in view.errors()
+        assert "replicas=" not in view.errors()
 
 
 def test_a_missing_bucket_is_refused(ckptfs, buckets, tmp_path):

@@ -86,7 +86,7 @@ static const Recipe *damaged_record(char *bytes, uint32_t *crc)
 {
     *crc = crc_of(bytes, SIZE);
     bytes[SIZE - 2] ^= 1;
-    return recipe_record(arena, file_of("shard.pt", bytes, SIZE), *crc, "data/7");
+    return recipe_record(arena, file_of("shard.pt", bytes, SIZE), *crc, "data/7", "a chunk");
 }
 
 static const Recipe *directory_of(const Recipe *first, const Recipe *second)
@@ -111,9 +111,10 @@ static void damage_never_gains_a_valid_crc(void **state)
         join(columns(record, 64, ROW - 64), columns(record, 0, 64)),
     };
     for (size_t i = 0; i < COUNT_OF(covering); i++)
-        assert_read_fails(recipe_crc(arena, covering[i]), 0, 4, EIO, "shard.pt: data/7 is damaged");
+        assert_read_fails(recipe_crc(arena, covering[i]), 0, 4, EIO,
+                          "shard.pt: record data/7 of a chunk is damaged");
     const Recipe *halves = directory_of(columns(record, 0, ROW / 2), columns(record, ROW / 2, ROW / 2));
-    assert_read_fails(halves, 0, 1, EIO, "shard.pt: data/7 is damaged");
+    assert_read_fails(halves, 0, 1, EIO, "shard.pt: record data/7 of a chunk is damaged");
 
     /* Whole records are not read: they keep the CRC that shows their damage. */
     stats = (Stats){0};
@@ -137,8 +138,8 @@ static void a_file_checks_a_record_that_its_crcs_cover_only_together(void **stat
     (void)state;
     uint32_t crc;
     const Recipe *record = damaged_record(random_bytes(SIZE), &crc);
-    const Recipe *parsed_again = recipe_record(arena, open_file("shard.pt"), crc, "data/7");
-    assert_read_fails(halves_of(record, parsed_again), 0, 8, EIO, "data/7 is damaged");
+    const Recipe *parsed_again = recipe_record(arena, open_file("shard.pt"), crc, "data/7", "a chunk");
+    assert_read_fails(halves_of(record, parsed_again), 0, 8, EIO, "record data/7 of a chunk is damaged");
 
     /* A copy meets each CRC alone, and leaves it in the cache. */
     restart((RuntimeOptions){.cache = CACHE_AUTO});
@@ -146,7 +147,7 @@ static void a_file_checks_a_record_that_its_crcs_cover_only_together(void **stat
         assert_true(
             try_read(recipe_crc(arena, recipe_slice(arena, record, offset, SIZE / 2)), 0, 4, &crc, &error));
     restart((RuntimeOptions){.cache = CACHE_AUTO});
-    assert_read_fails(halves_of(record, record), 0, 8, EIO, "data/7 is damaged");
+    assert_read_fails(halves_of(record, record), 0, 8, EIO, "record data/7 of a chunk is damaged");
     assert_int_equal(stats.cache_hits, 2);
 }
 
@@ -158,7 +159,7 @@ static void the_cache_remembers_that_such_a_record_is_sound(void **state)
     uint32_t crcs[] = {crc_of(bytes, SIZE / 2), crc_of(bytes + SIZE / 2, SIZE / 2)};
     for (int mount = 0; mount < 2; mount++) {
         restart((RuntimeOptions){.cache = CACHE_AUTO});
-        const Recipe *record = recipe_record(arena, file, crc_of(bytes, SIZE), "data/7");
+        const Recipe *record = recipe_record(arena, file, crc_of(bytes, SIZE), "data/7", "a chunk");
         assert_reads(halves_of(record, record), 0, sizeof crcs, crcs);
         assert_int_equal(stats.source_bytes_read > 0, mount == 0);
     }
@@ -176,7 +177,7 @@ static void audits_sum_a_record_once_however_it_is_cut(void **state)
         assert_true(audit_range(audit, 0, recipe_size(piece) / 2, &error));
         assert_int_equal(stats.source_bytes_read, column ? SIZE : SIZE / 2);
         assert_false(audit_finish(audit, &error));
-        assert_non_null(strstr(error.message, "shard.pt: data/7 is damaged"));
+        assert_non_null(strstr(error.message, "shard.pt: record data/7 of a chunk is damaged"));
         audit_close(audit);
     }
     assert_int_equal(stats.source_bytes_read, SIZE);
@@ -270,7 +271,7 @@ static void make_bad_recipe(void *which)
         recipe_inflate(arena, ten, SIZE, 0, "bomb");
         break;
     case 6:
-        recipe_load(arena, recipe_record(arena, ten, 1234, "data.pkl"));
+        recipe_load(arena, recipe_record(arena, ten, 1234, "data.pkl", "shard.pt"));
         break;
     default:
         for (int depth = 0; depth < 1000; depth++)

@@ -49,7 +49,7 @@ static Tree make_leaf(size_t size)
     if (form == 2 && size < 300 * KIB)
         tree.recipe = recipe_inflate(trees, deflated(tree.bytes, size), size, 0, "packed");
     if (random_below(2))
-        tree.recipe = recipe_record(trees, tree.recipe, crc_of(tree.bytes, size), "record");
+        tree.recipe = recipe_record(trees, tree.recipe, crc_of(tree.bytes, size), "record", "shard.pt");
     return tree;
 }
 

@@ -103,7 +103,7 @@ static void check_piece(Arena *arena, const DTensor *dtensor, const char *name, 
 {
     int64_t start[MAX_AXES];
     Shape expected = dtensor_box(dtensor, start);
-    const Shape *stored = &dtensor->piece->shape;
+    const Shape *stored = dtensor->piece->shape;
     if (!shape_equal(stored, &expected) && (shape_elements(stored) || shape_elements(&expected)))
         refuse("%s of %s has a piece of shape %s, where its placements give %s of %s; restore the file, or "
                "save the state with torch.distributed.checkpoint",
@@ -140,7 +140,7 @@ DTensor dtensor_read(Arena *arena, const Object *object, const char *name, const
 
 void dtensor_refill(Arena *arena, Object *object, Object *storage, const Shape *shape)
 {
-    object_refill(attribute(object, "_local_tensor"), storage, shape);
+    object_refill(arena, attribute(object, "_local_tensor"), storage, shape);
     Object **whole = object_at(object->arguments, SUBCLASS_TENSOR)->items.items;
     whole[WHOLE_DTYPE] = object_global(arena, "torch", storage->dtype->name);
     Object *meta = arguments_of(object_get(attribute(object, "_spec"), "tensor_meta"));

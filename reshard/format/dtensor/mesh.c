@@ -40,7 +40,7 @@ static Shape read_sizes(const Object *pickled)
 {
     const Tensor *grid = object_as_tensor(object_get(pickled, "mesh"));
     if (grid)
-        return grid->shape;
+        return *grid->shape;
     const Object *layout = object_get(pickled, "_layout");
     Shape sizes = {0};
     for (const Object *entry; sizes.axes < MAX_AXES && (entry = layout_entry(layout, "shape", sizes.axes));)

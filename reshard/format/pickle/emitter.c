@@ -200,8 +200,8 @@ void emit_tensor_arguments(Emitter *emitter, const Tensor *tensor)
     emit_opcode(emitter, OP_MARK);
     emit_storage(emitter, tensor->storage);
     emit_integer(emitter, tensor->offset);
-    emit_sizes(emitter, tensor->shape.size, tensor->shape.axes);
-    emit_sizes(emitter, tensor->stride, tensor->shape.axes);
+    emit_sizes(emitter, tensor->shape->size, tensor->shape->axes);
+    emit_sizes(emitter, tensor->stride, tensor->shape->axes);
     emit_opcode(emitter, tensor->requires_grad ? OP_NEWTRUE : OP_NEWFALSE);
     emit_global(emitter, "collections", "OrderedDict");
     emit_opcode(emitter, OP_EMPTY_TUPLE);

@@ -8,8 +8,8 @@
  * is, so it has to be in the graph's arena. */
 typedef Object *(*Resolver)(void *context, const Object *id);
 
-/* Parses one pickle and leaves `input` just past it. `resolve` may be NULL. */
-Graph pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context);
+/* Parses one pickle and leaves `input` just past it. `resolve` and `interner` may be NULL. */
+Graph pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context, Interner *interner);
 
 /* The same for a caller that soon frees `arena`: it saves a copy, by leaving the parser's garbage there. The
  * graph may nest to any depth, and equal numbers, strings, tuples and shapes in it may be one object. */

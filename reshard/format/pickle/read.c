@@ -366,13 +366,13 @@ static Object *run(Machine machine, Resolver resolve, void *context)
     return machine_pop(&machine);
 }
 
-Graph pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context)
+Graph pickle_parse(Arena *arena, Cursor *input, Resolver resolve, void *context, Interner *interner)
 {
     int protocol = read_protocol(input);
     Arena *scratch = arena_child(arena);
     Machine machine = {.arena = scratch, .scratch = scratch, .input = input, .max_pushed = MAX_OBJECTS};
     /* Most of what was built only spelled out tensors, and need not last as long as they do. */
-    Object *root = object_detach(arena, run(machine, resolve, context));
+    Object *root = object_detach(arena, run(machine, resolve, context), interner);
     if (!root)
         refuse_over_limit(input->name, MAX_NESTING, "levels of nested objects");
     arena_clear(scratch);
@@ -391,5 +391,5 @@ const Object *pickle_glance(Arena *arena, Cursor *input)
 Graph pickle_read(Arena *arena, const char *bytes, size_t size, const char *name)
 {
     Cursor input = cursor_from_memory(bytes, size, name);
-    return pickle_parse(arena, &input, NULL, NULL);
+    return pickle_parse(arena, &input, NULL, NULL, NULL);
 }

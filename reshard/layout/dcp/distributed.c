@@ -75,9 +75,9 @@ static const Recipe *select_chunk(Arena *arena, const Logical *self, const Box *
     const Tensor *tensor = object_as_tensor(parse_range(arena, scratch, &chunk->range, name));
     if (!tensor || tensor->flags)
         refuse("%s is not a plain dense tensor, so it cannot be cut; save it as one", name);
-    if (tensor->dtype != self->dtype || !shape_equal(&tensor->shape, &self->shape))
+    if (tensor->dtype != self->dtype || !shape_equal(tensor->shape, &self->shape))
         refuse("%s is %s %s, but %s says %s %s; these files do not belong together, so restore the right one",
-               name, tensor->dtype->name, shape_text(arena, &tensor->shape), METADATA, self->dtype->name,
+               name, tensor->dtype->name, shape_text(arena, tensor->shape), METADATA, self->dtype->name,
                shape_text(arena, &self->shape));
     const Recipe *bytes = logical_select(arena, logical_stored(scratch, tensor), box);
     arena_clear(scratch);

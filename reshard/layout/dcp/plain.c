@@ -19,7 +19,7 @@ static Objects copy_path(Arena *arena, const Objects *path, size_t steps)
 {
     Objects copy = {0};
     for (size_t i = 0; i < steps; i++)
-        PUSH(arena, copy, object_detach(arena, path->items[i]));
+        PUSH(arena, copy, object_detach(arena, path->items[i], NULL));
     return copy;
 }
 

@@ -40,7 +40,7 @@ static void search_file(Folder *folder, Arena *scratch, const Home *home, const 
     if (shard)
         suspect.listed = arena_strdup(arena, descriptor_first_listed(probe.json));
     if (shard && object_get(probe.json, "version"))
-        suspect.version = object_detach(arena, object_get(probe.json, "version"));
+        suspect.version = object_detach(arena, object_get(probe.json, "version"), NULL);
     if (shard && site_resolve(scratch, folder->site, home->path, shard, &resolved))
         suspect.shard = arena_strdup(arena, resolved.path);
     PUSH(arena, search->suspects, suspect);

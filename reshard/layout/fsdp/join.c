@@ -110,7 +110,7 @@ static DTensor read_leaf(const Joiner *joiner, RankFile *file, const Leaf *leaf)
         return dtensor;
     }
     const Tensor *tensor = object_as_tensor(leaf->stored);
-    return tensor && !tensor->flags ? (DTensor){.piece = tensor, .shape = tensor->shape} : (DTensor){0};
+    return tensor && !tensor->flags ? (DTensor){.piece = tensor, .shape = *tensor->shape} : (DTensor){0};
 }
 
 static bool is_spread_alike(const DTensor *one, const DTensor *other)
@@ -128,10 +128,10 @@ static Spread *spread_of(const Joiner *joiner, const Leaf *leaf)
 /* Rank 0 proposes a tie, and any other rank that holds some of the tensor may undo it. */
 static void follow_tie(const Joiner *joiner, RankFile *file, Leaf *leaf, const Tensor *piece)
 {
-    if (!shape_elements(&piece->shape))
+    if (!shape_elements(piece->shape))
         return;
     Elements elements = {piece->storage, piece->offset, {0}};
-    memcpy(elements.stride, piece->stride, (size_t)piece->shape.axes * sizeof *piece->stride);
+    memcpy(elements.stride, piece->stride, (size_t)piece->shape->axes * sizeof *piece->stride);
     void **place = map_place(file->scratch, &file->owners, &elements, sizeof elements);
     const Leaf *owner = *place;
     *place = owner ? *place : leaf;

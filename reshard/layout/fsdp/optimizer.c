@@ -15,7 +15,7 @@ static bool note_vector(void *found, Object *object, const char *path)
 {
     (void)path;
     const Tensor *tensor = object_as_tensor(object);
-    *(bool *)found |= tensor ? tensor->shape.axes > 0 : object_is_exotic_tensor(object);
+    *(bool *)found |= tensor ? tensor->shape->axes > 0 : object_is_exotic_tensor(object);
     return !*(bool *)found;
 }
 

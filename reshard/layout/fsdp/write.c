@@ -41,7 +41,7 @@ static void fill_leaf(Filler *filler, const Leaf *leaf, Object *copy, const char
     Arena *arena = filler->arena;
     Box box = {.shape = leaf->whole->shape};
     if (!object_is_dtensor(leaf->stored)) {
-        object_refill(copy, storage_of(filler, leaf->whole, &box), &box.shape);
+        object_refill(filler->arena, copy, storage_of(filler, leaf->whole, &box), &box.shape);
         return;
     }
     DTensor dtensor = dtensor_read(arena, leaf->stored, leaf->name, file);

@@ -124,11 +124,11 @@ static const Recipe *buffer_bytes(const Joiner *joiner, int rank, int index, int
         refuse(
             "%s does not hold one buffer of Adam's state for each virtual stage, so its order is not known",
             joiner->set->names[rank]);
-    if (flat->shape.axes != 1 || flat->shape.size[0] != elements)
+    if (flat->shape->axes != 1 || flat->shape->size[0] != elements)
         refuse("%s names no tensor, and has a buffer of %" PRId64
                " elements where its `args` call for %" PRId64
                ", so some parameters are frozen or padded otherwise, and their places are not certain",
-               joiner->set->names[rank], shape_elements(&flat->shape), elements);
+               joiner->set->names[rank], shape_elements(flat->shape), elements);
     return logical_bytes(joiner->arena, logical_stored(joiner->arena, flat));
 }
 
@@ -138,7 +138,7 @@ static bool has_length(const Joiner *joiner, int index, int64_t elements)
     const Tensor *flat = object_is_mapping(by_types) && by_types->members.count
                              ? object_as_tensor(object_get(by_types->members.items[0].value, kinds[0]))
                              : NULL;
-    return flat && shape_elements(&flat->shape) == elements;
+    return flat && shape_elements(flat->shape) == elements;
 }
 
 static BufferLayout find_layout(const Joiner *joiner, int index, const Params *params,

@@ -13,13 +13,13 @@ static bool fingerprint(Arena *arena, const Object *optimizer, Buffer *print)
     for (size_t i = 0; object_is_sequence(masters) && i < masters->items.count; i++) {
         const Tensor *tensor = object_as_tensor(masters->items.items[i]);
         uint32_t crc, of_zeros;
-        if (tensor && !shape_elements(&tensor->shape))
+        if (tensor && !shape_elements(tensor->shape))
             continue;
         if (!tensor || !recipe_known_crc(tensor->storage->data, &crc))
             return false;
         const Recipe *zeros = recipe_zeros(arena, recipe_size(tensor->storage->data));
         has_values |= recipe_known_crc(zeros, &of_zeros) && crc != of_zeros;
-        int64_t fields[] = {crc, tensor->offset, shape_elements(&tensor->shape)};
+        int64_t fields[] = {crc, tensor->offset, shape_elements(tensor->shape)};
         buffer_append(arena, print, fields, sizeof fields);
     }
     return has_values;

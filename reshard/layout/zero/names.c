@@ -26,7 +26,7 @@ static NamedParams listed_params(Arena *arena, const StageState *stage, const Ma
 static int64_t master_length(const StageState *stage, int place, size_t index)
 {
     int dp = team_rank(index_team(stage, index), place);
-    return shape_elements(&object_as_tensor(saved_at(stage, dp, 0)->indices.items[index].master)->shape);
+    return shape_elements(object_as_tensor(saved_at(stage, dp, 0)->indices.items[index].master)->shape);
 }
 
 /* Older versions list all groups in one dict, so each buffer takes names until it is full. */

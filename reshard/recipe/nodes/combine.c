@@ -10,6 +10,7 @@ enum { MAX_COPIES = 65536 };
 typedef struct {
     Recipe node;
     const char *label;
+    Combine how;
     KernelFloat type;
     KernelReduction reduction;
     size_t count;
@@ -47,6 +48,8 @@ static bool equal_read(Reading *reading, Range range, Output *out)
         Comparison comparison = {first, false};
         if (!range_stream(reading, (Range){self->copies[i], range.offset, range.size}, compare, &comparison))
             return false;
+        if (comparison.differs && self->how == COMBINE_CHECKED)
+            return error_set(reading->error, EIO, "%s", self->label);
         if (comparison.differs)
             return error_set(reading->error, EIO,
                              "the copies of %s should be equal, but copy %zu differs from copy 0; "
@@ -124,16 +127,17 @@ const Recipe *recipe_combine(Arena *arena, Combine how, const Recipe *const *cop
         refuse("%s has %zu copies; from 1 to %d can be combined", label, count, MAX_COPIES);
     if (count == 1)
         return copies[0];
-    const Kind *kind = how == COMBINE_EQUAL ? &equal_kind : &reduce_kind;
+    const Kind *kind = combine_compares(how) ? &equal_kind : &reduce_kind;
     Copies *self = node_new(arena, sizeof(Copies) + count * sizeof(Recipe *), kind, copies[0]->size);
     self->label = arena_strdup(arena, label);
+    self->how = how;
     self->count = count;
     for (size_t i = 0; i < count; i++) {
         if (copies[i]->size != self->node.size)
             refuse("the copies of %s differ in size", label);
         self->copies[i] = node_adopt(&self->node, copies[i]);
     }
-    if (how != COMBINE_EQUAL) {
+    if (!combine_compares(how)) {
         self->node.traits |= IS_COMPUTED;
         self->type = kernel_float(dtype);
         self->reduction = how == COMBINE_SUM ? KERNEL_SUM : KERNEL_MEAN;

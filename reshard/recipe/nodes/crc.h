@@ -17,9 +17,10 @@ bool range_add_to_crc(Reading *reading, Range range, uint32_t *crc);
 typedef struct {
     Recipe node;
     const Recipe *bytes;
-    const char *label;
+    const char *archive;
     uint32_t crc;
     atomic_bool verified;
+    char name[];
 } Record;
 
 Record *node_record(const Recipe *node); /* NULL for other kinds */

@@ -1,6 +1,7 @@
 /* Records of source archives, and the CRCs that follow from theirs. */
 #include <errno.h>
 #include <libdeflate.h>
+#include <stdio.h>
 #include <string.h>
 #include <zlib.h>
 
@@ -81,14 +82,16 @@ static const Kind record_kind = {
     .known_crc = record_crc,
 };
 
-const Recipe *recipe_record(Arena *arena, const Recipe *bytes, uint32_t crc, const char *label)
+const Recipe *recipe_record(Arena *arena, const Recipe *bytes, uint32_t crc, const char *name,
+                            const char *archive)
 {
     if (crc == 0)
         return bytes;
-    Record *record = NEW_NODE(arena, Record, &record_kind, bytes->size);
+    Record *record = node_new(arena, sizeof(Record) + strlen(name) + 1, &record_kind, bytes->size);
     record->node.traits = HAS_RECORD;
     record->bytes = node_adopt(&record->node, bytes);
-    record->label = arena_strdup(arena, label);
+    record->archive = archive;
+    memcpy(record->name, name, strlen(name) + 1);
     record->crc = crc;
     return &record->node;
 }
@@ -152,8 +155,10 @@ bool record_verify(Record *record, uint32_t found, Error *error)
     Source *source = node_source(record_stored(record).of);
     if (source && !source_check(source, error))
         return false;
-    crc_report_damage(error, record->label, found, record->crc);
-    if (source && !strstr(record->label, source_name(source)))
+    char label[sizeof error->message];
+    snprintf(label, sizeof label, "record %s of %s", record->name, record->archive);
+    crc_report_damage(error, label, found, record->crc);
+    if (source && !strstr(record->archive, source_name(source)))
         error_set(error, EIO, "%s: %s", source_name(source), error->message);
     return false;
 }
