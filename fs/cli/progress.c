@@ -2,19 +2,13 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "reshard/base/clock.h"
 
 #define ERASE_LINE "\r\033[K"
 
 enum { DRAW_INTERVAL = 200 };
-
-static int64_t milliseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000) + now.tv_nsec / 1000000;
-}
 
 SizeText size_text(uint64_t bytes)
 {
@@ -30,8 +24,8 @@ SizeText size_text(uint64_t bytes)
 
 void progress_begin(Progress *progress, const char *verb, uint64_t total)
 {
-    *progress =
-        (Progress){.verb = verb, .total = total, .shown = isatty(STDERR_FILENO), .start = milliseconds()};
+    *progress = (Progress){
+        .verb = verb, .total = total, .shown = isatty(STDERR_FILENO), .start = clock_milliseconds()};
 }
 
 void progress_add(Progress *progress, uint64_t bytes)
@@ -39,7 +33,7 @@ void progress_add(Progress *progress, uint64_t bytes)
     if (!progress->shown || !bytes)
         return;
     uint64_t done = atomic_fetch_add(&progress->done, bytes) + bytes;
-    int64_t now = milliseconds();
+    int64_t now = clock_milliseconds();
     int64_t due = progress->next_draw;
     if (now < due || !atomic_compare_exchange_strong(&progress->next_draw, &due, now + DRAW_INTERVAL))
         return;

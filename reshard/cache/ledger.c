@@ -14,6 +14,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "reshard/base/clock.h"
 #include "reshard/cache/folder.h"
 #include "reshard/cache/io.h"
 
@@ -75,11 +76,7 @@ static bool list_files(int folder, Listing *listing)
 
 static int by_last_use(const void *left, const void *right)
 {
-    struct timespec a = ((const File *)left)->used;
-    struct timespec b = ((const File *)right)->used;
-    if (a.tv_sec != b.tv_sec)
-        return a.tv_sec < b.tv_sec ? -1 : 1;
-    return (a.tv_nsec > b.tv_nsec) - (a.tv_nsec < b.tv_nsec);
+    return time_compare(((const File *)left)->used, ((const File *)right)->used);
 }
 
 static bool is_draft(const File *file)

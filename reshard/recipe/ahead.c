@@ -33,7 +33,7 @@ typedef struct {
 /* What is known of all readers of one file. The recipe may be gone, and another be at its address.
  *
  * A lead is wasted where its reader stops, and a reader of one rank's slices stops in every tensor. So beyond
- * the first credit, at most a quarter more of a file is fetched than is read. */
+ * the first credit, about a quarter more of a file is fetched than is read. */
 typedef struct {
     const Recipe *recipe;
     uint64_t size;

@@ -11,6 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "reshard/base/clock.h"
 #include "reshard/base/map.h"
 #include "reshard/base/path.h"
 #include "reshard/cache/io.h"
@@ -204,17 +205,12 @@ Mapping *source_mapping(const Source *source)
     return source->mapping;
 }
 
-static bool same_time(struct timespec a, struct timespec b)
-{
-    return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
-}
-
 /* Only ctime betrays a writer who restores mtime; but making or removing a link moves it too. */
 static bool same_content(const struct stat *then, const struct stat *now)
 {
     return then->st_dev == now->st_dev && then->st_ino == now->st_ino && then->st_size == now->st_size &&
-           same_time(then->st_mtim, now->st_mtim) &&
-           (same_time(then->st_ctim, now->st_ctim) || then->st_nlink != now->st_nlink);
+           time_equal(then->st_mtim, now->st_mtim) &&
+           (time_equal(then->st_ctim, now->st_ctim) || then->st_nlink != now->st_nlink);
 }
 
 static bool is_broken(const Source *source)
@@ -226,7 +222,7 @@ bool source_is_current(const Source *source)
 {
     struct stat now;
     return !source->changed && !is_broken(source) && stat(source->path, &now) == 0 &&
-           same_content(&source->stat, &now) && same_time(source->stat.st_ctim, now.st_ctim);
+           same_content(&source->stat, &now) && time_equal(source->stat.st_ctim, now.st_ctim);
 }
 
 static bool report_change(Source *source, Error *error)

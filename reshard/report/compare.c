@@ -14,7 +14,7 @@
 #include "reshard/report/saves.h"
 #include "reshard/report/survey.h"
 #include "reshard/tensor/reorder.h"
-#include "reshard/tree/steps.h"
+#include "reshard/tree/newest/steps.h"
 
 typedef struct {
     const char *name;

@@ -2,8 +2,8 @@
 
 #include "reshard/report/suggest.h"
 #include "reshard/report/survey.h"
+#include "reshard/tree/newest/steps.h"
 #include "reshard/tree/planning.h"
-#include "reshard/tree/steps.h"
 #include "reshard/tree/unread.h"
 
 void describe_text(Arena *arena, Object *entry, const char *key, const char *text)

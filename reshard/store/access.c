@@ -6,6 +6,8 @@
 #include <linux/posix_acl_xattr.h>
 #include <sys/xattr.h>
 
+#include "reshard/base/clock.h"
+
 enum { MAX_ACL_ENTRIES = 256 };
 
 /* The mode that is true for everyone in each class. With an access list the group's bits are only a mask, and
@@ -57,7 +59,7 @@ static mode_t assured(const struct stat *merged, const Resolved *file)
 
 static struct timespec later(struct timespec a, struct timespec b)
 {
-    return a.tv_sec > b.tv_sec || (a.tv_sec == b.tv_sec && a.tv_nsec > b.tv_nsec) ? a : b;
+    return time_compare(a, b) > 0 ? a : b;
 }
 
 void access_pass_gate(struct stat *merged, const Resolved *gate)

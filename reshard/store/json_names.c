@@ -4,7 +4,8 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <time.h>
+
+#include "reshard/base/clock.h"
 
 enum { SMALL_FOLDER = 64, KEPT_FOLDERS = 8 };
 
@@ -80,12 +81,10 @@ static int by_name(const void *a, const void *b)
 Strings json_names(Arena *arena, const Resolved *folder)
 {
     const struct stat *stat = &folder->stat;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
     Kept answer = {.version = {(int64_t)stat->st_dev,
                                (int64_t)stat->st_ino,
                                {stat->st_ctim.tv_sec, stat->st_ctim.tv_nsec},
-                               now.tv_sec}};
+                               clock_milliseconds() / 1000}};
     Buffer joined = {0};
     if (recall(&answer))
         buffer_append(arena, &joined, answer.names, answer.size);

@@ -70,7 +70,7 @@ static void open_site(Request *request, void *source)
     Doubts doubts = {0};
     layouts_doubt_rules(request->arena, site, &doubts);
     doubts_raise(&doubts, site->options->source.strict);
-    engine->summaries = memo_new(arena, false); /* first, since it must go last */
+    engine->summaries = memo_new(arena, false);
     engine->memo = memo_new(arena, true);
 }
 
@@ -90,8 +90,10 @@ Engine *engine_open(const char *source, const Options *options, Error *error)
 
 void engine_close(Engine *engine)
 {
-    if (engine)
-        arena_free(engine->arena);
+    if (!engine)
+        return;
+    engine->is_closing = true;
+    arena_free(engine->arena);
     free(engine);
 }
 

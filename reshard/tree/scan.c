@@ -1,12 +1,7 @@
-/* Getting the current scan of a folder. */
+/* Getting the current scan of a folder, or the summary that stands for it. */
 #include <errno.h>
-#include <stdio.h>
-#include <time.h>
 
-#include "reshard/layout/hf/hf.h"
 #include "reshard/layout/layout.h"
-#include "reshard/layout/peft/peft.h"
-#include "reshard/tree/steps.h"
 #include "reshard/tree/tree.h"
 
 enum {
@@ -15,14 +10,6 @@ enum {
     SMALL_FOLDER = 64,
     MANY_SOURCES = 256, /* and with so many, so would doing that on each open */
 };
-
-/* What a search for a folder's newest tag found last. */
-typedef struct {
-    pthread_mutex_t lock;
-    int64_t until;
-    bool is_found;
-    char path[PATH_MAX];
-} Newest;
 
 typedef struct {
     const Folder *folder;
@@ -41,13 +28,6 @@ typedef struct {
     const Resolved *resolved;
     const char *key;
 } Order;
-
-int64_t tree_milliseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
 
 /* The first half of a scan. `found` gets a digest of the result, which also depends on other folders: on a
  * descriptor above this one, and on whether the source has a model that some family knows. */
@@ -70,13 +50,11 @@ static void *make_scan(Arena *arena, void *context)
     Folder *folder = find_checkpoints(arena, order, &scanned->found);
     layouts_read(folder);
     scanned->folder = folder;
-    if (folder->names.count > SMALL_FOLDER && !folder->checkpoints.count) {
-        scanned->newest = NEW(arena, Newest);
-        pthread_mutex_init(&scanned->newest->lock, NULL);
-    }
+    if (folder->names.count > SMALL_FOLDER && !folder->checkpoints.count)
+        scanned->newest = newest_new(arena);
     scanned->key = arena_strdup(arena, order->key);
     scanned->changed = order->resolved->stat.st_ctim;
-    scanned->checked = tree_milliseconds();
+    scanned->checked = clock_milliseconds();
     return scanned;
 }
 
@@ -87,7 +65,7 @@ static bool scan_is_current(Item *scan)
         item_forget(scan);
         return false;
     }
-    scanned->checked = tree_milliseconds();
+    scanned->checked = clock_milliseconds();
     return true;
 }
 
@@ -95,7 +73,7 @@ bool scan_is_current_to_open(Item *scan)
 {
     const Scanned *scanned = item_value(scan);
     return (scanned->folder->sources.count > MANY_SOURCES &&
-            tree_milliseconds() - scanned->checked < TRUST_MILLISECONDS) ||
+            clock_milliseconds() - scanned->checked < TRUST_MILLISECONDS) ||
            scan_is_current(scan);
 }
 
@@ -104,8 +82,8 @@ static bool is_trusted(const Scanned *scanned, const struct stat *now)
     const Folder *folder = scanned->folder;
     return (folder->names.count > SMALL_FOLDER ||
             folder->sources.count + folder->marks.count > MANY_SOURCES) &&
-           tree_milliseconds() - scanned->checked < TRUST_MILLISECONDS &&
-           now->st_ctim.tv_sec == scanned->changed.tv_sec && now->st_ctim.tv_nsec == scanned->changed.tv_nsec;
+           clock_milliseconds() - scanned->checked < TRUST_MILLISECONDS &&
+           time_equal(now->st_ctim, scanned->changed);
 }
 
 static bool may_use(Item *scan, const struct stat *now)
@@ -116,7 +94,7 @@ static bool may_use(Item *scan, const struct stat *now)
 static Scan scan_of(Item *item)
 {
     const Scanned *scanned = item_value(item);
-    return (Scan){item, scanned->folder, scanned->summary};
+    return (Scan){item, scanned->folder, scanned->summary, scanned->newest};
 }
 
 /* ---- Summaries ---- */
@@ -154,7 +132,7 @@ static void store_summary(Request *request, void *context)
 
 void scan_leave_summary(Engine *engine, Item *scan, const char *view, const Presentation *presentation)
 {
-    if (!item_is_forgotten(scan))
+    if (!engine->is_closing && !item_is_forgotten(scan))
         request_run(engine, NULL, store_summary, &(Dropped){item_value(scan), view, presentation},
                     &(Error){0});
 }
@@ -163,12 +141,12 @@ void scan_leave_summary(Engine *engine, Item *scan, const char *view, const Pres
 static bool is_found_again(Item *summary, const Order *order)
 {
     Scanned *scanned = item_value(summary);
-    if (tree_milliseconds() - scanned->found_again < TRUST_MILLISECONDS)
+    if (clock_milliseconds() - scanned->found_again < TRUST_MILLISECONDS)
         return true;
     uint64_t found;
     find_checkpoints(order->request->arena, order, &found);
     if (found == scanned->found)
-        scanned->found_again = tree_milliseconds();
+        scanned->found_again = clock_milliseconds();
     return found == scanned->found;
 }
 
@@ -226,64 +204,4 @@ Scan tree_descend(Request *request, Scan parent, const char *name)
 Scan tree_scan(Request *request, const char *relative)
 {
     return scan_folder(request, request->engine->site.root, relative, relative);
-}
-
-static const char *find_newest_tag(Arena *arena, const Folder *folder)
-{
-    const char *path = tree_newest_tag(arena, folder);
-    if (path)
-        step_require_one_model(arena, folder, path);
-    return path;
-}
-
-const char *scan_newest_tag(const Request *request, Scan scan)
-{
-    Newest *newest = ((const Scanned *)item_value(scan.item))->newest;
-    if (!newest)
-        return find_newest_tag(request->arena, scan.folder);
-    char last[PATH_MAX];
-    pthread_mutex_lock(&newest->lock);
-    bool is_recent = tree_milliseconds() < newest->until;
-    bool is_found = newest->is_found;
-    memcpy(last, newest->path, strlen(newest->path) + 1);
-    pthread_mutex_unlock(&newest->lock);
-    if (request->takes_summaries && is_recent)
-        return is_found ? arena_strdup(request->arena, last) : NULL;
-
-    const char *path = find_newest_tag(request->arena, scan.folder);
-    pthread_mutex_lock(&newest->lock);
-    newest->until = tree_milliseconds() + TRUST_MILLISECONDS;
-    newest->is_found = path;
-    snprintf(newest->path, sizeof newest->path, "%s", path ? path : "");
-    pthread_mutex_unlock(&newest->lock);
-    return path;
-}
-
-/* `newest` is where the search from `root` ended. */
-static _Noreturn void refuse_empty(Arena *arena, Folder *root, const Folder *newest)
-{
-    hf_refuse_passed_over(newest);
-    peft_refuse_passed_over(newest);
-    root->needs = (Needs){.merged_lora = true};
-    const char *adapter = *newest->relative ? NULL : tree_newest(arena, root);
-    if (adapter &&
-        peft_is_adapter(folder_list(arena, root->site, path_join(arena, root->path, adapter), adapter)))
-        peft_refuse_unmerged(path_join(arena, root->path, adapter));
-    refuse("there is no checkpoint in %s; give a folder of shards such as mp_rank_00_model_states.pt, a "
-           "folder of tags with `latest` or `latest_checkpointed_iteration.txt`, or a JSON descriptor",
-           newest->path);
-}
-
-Scan tree_newest_scan(Request *request)
-{
-    const Site *site = &request->engine->site;
-    Folder *root = folder_list(request->arena, site, site->root, "");
-    root->needs = needs_of_view(request->view);
-    const char *newest = tree_newest(request->arena, root);
-    bool shows_root = *request->view->as && folder_is_trainers_run(root) &&
-                      tree_scan(request, "").folder->checkpoints.count;
-    Scan scan = tree_scan(request, newest && !shows_root ? newest : "");
-    if (!scan.folder->checkpoints.count)
-        refuse_empty(request->arena, root, scan.folder);
-    return scan;
 }

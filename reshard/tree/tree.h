@@ -10,6 +10,7 @@
 
 #include <pthread.h>
 
+#include "reshard/base/clock.h"
 #include "reshard/base/memo.h"
 #include "reshard/model/checkpoint.h"
 #include "reshard/plan/target_files.h"
@@ -21,14 +22,13 @@ typedef struct Answers {
     pthread_mutex_t lock;
     struct Answer {
         bool found;
-        int64_t until;           /* in tree_milliseconds() */
+        int64_t until;           /* in clock_milliseconds() */
         struct timespec changed; /* the root's own time, before the search */
     } known, other_kind;
 } Answers;
 
 /* For so long, what is costly to check is taken to be unchanged. */
 enum { TRUST_MILLISECONDS = 1000 };
-int64_t tree_milliseconds(void);
 
 struct Engine {
     Arena *arena;
@@ -38,6 +38,7 @@ struct Engine {
     Answers answers;
     const char *location;
     bool location_is_named;
+    bool is_closing;
 };
 
 /* One call of the engine. What it gets from the functions below lasts as long as its arena. */
@@ -52,10 +53,15 @@ typedef struct {
 bool request_run(Engine *engine, const View *view, void (*work)(Request *request, void *context),
                  void *context, Error *error);
 
+/* Keeps the newest tag of a large folder; see scan_newest_tag(). */
+typedef struct Newest Newest;
+Newest *newest_new(Arena *arena);
+
 typedef struct {
     Item *item;
     const Folder *folder;
     const struct Presentation *summary; /* NULL unless it is one; then `folder` is a closed copy */
+    Newest *newest;                     /* or NULL */
 } Scan;
 
 /* The current scan of a folder, by its path from the root. */

@@ -6,7 +6,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/layout/fsdp/fsdp.h"
 #include "reshard/layout/layout.h"
-#include "reshard/tree/steps.h"
+#include "reshard/tree/newest/steps.h"
 #include "reshard/tree/tree.h"
 
 enum { SEARCH_DEPTH = 3 };
@@ -190,13 +190,12 @@ static bool probe_seldom(void (*find)(void *), const Folder *folder, bool fallba
     pthread_mutex_lock(&answers->lock);
     struct Answer answer = *kept;
     pthread_mutex_unlock(&answers->lock);
-    int64_t start = tree_milliseconds();
-    if (start < answer.until && answer.changed.tv_sec == root.st_ctim.tv_sec &&
-        answer.changed.tv_nsec == root.st_ctim.tv_nsec)
+    int64_t start = clock_milliseconds();
+    if (start < answer.until && time_equal(answer.changed, root.st_ctim))
         return answer.found;
 
     answer = (struct Answer){probe_with(find, folder, fallback), .changed = root.st_ctim};
-    answer.until = start + TRUST_MILLISECONDS + 10 * (tree_milliseconds() - start);
+    answer.until = start + TRUST_MILLISECONDS + 10 * (clock_milliseconds() - start);
     pthread_mutex_lock(&answers->lock);
     *kept = answer;
     pthread_mutex_unlock(&answers->lock);

@@ -1,5 +1,4 @@
-/* A step of a verl run has a subfolder for each model. newest.c takes one of them for the newest checkpoint.
- */
+/* A step of a verl run has a subfolder for each model. search.c takes one of them for the newest. */
 #pragma once
 
 #include "reshard/store/folder.h"
