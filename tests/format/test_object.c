@@ -110,6 +110,32 @@ static void clones_keep_sharing_and_take_substitutes(void **state)
     assert_ptr_equal(copy->tensor->storage, tensor->tensor->storage);
 }
 
+static Object *detached_weights(Interner *interner, int64_t rows)
+{
+    Object *weights = object_container(arena, OBJECT_DICT);
+    object_set(arena, weights, "weight", zeros(FLOAT32, rows, 3));
+    return object_detach(arena, weights, interner);
+}
+
+static void detached_graphs_share_equal_names_and_shapes(void **state)
+{
+    (void)state;
+    Interner interner = {.scratch = arena_child(arena)};
+    const Member *first = detached_weights(&interner, 2)->members.items;
+    const Member *same = detached_weights(&interner, 2)->members.items;
+    const Member *taller = detached_weights(&interner, 5)->members.items;
+    arena_clear(interner.scratch);
+    assert_ptr_equal(first->key, same->key);
+    assert_ptr_equal(first->value->tensor->shape, same->value->tensor->shape);
+    assert_ptr_not_equal(first->value->tensor->storage, same->value->tensor->storage);
+    assert_int_equal(taller->value->tensor->shape->size[0], 5);
+
+    /* Refilling one tensor must leave the others' shape and strides alone. */
+    object_refill(arena, same->value, taller->value->tensor->storage, &(Shape){2, {3, 5}});
+    assert_int_equal(first->value->tensor->shape->size[0], 2);
+    assert_int_equal(first->value->tensor->stride[0], 3);
+}
+
 static bool note_tensor(void *paths, Object *object, const char *path)
 {
     if (object->kind == OBJECT_TENSOR)
@@ -172,6 +198,7 @@ int main(void)
         TEST(paths_lead_through_attributes_and_items),
         TEST(equality_goes_by_value),
         TEST(clones_keep_sharing_and_take_substitutes),
+        TEST(detached_graphs_share_equal_names_and_shapes),
         TEST(walks_name_each_object_once),
         TEST(depth_and_sharing_are_no_danger),
         TEST(refilling_with_integers_ends_gradients),
