@@ -1,14 +1,12 @@
 #include "reshard/options/values.h"
 
-#include <errno.h>
-#include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
-enum { MAX_BOUND = 999999 };
+enum { MAX_BOUND = 999999, MAX_DEVICE = 1023 };
 
 _Noreturn static void expected(const Value *value, const char *what)
 {
@@ -24,13 +22,13 @@ static int64_t take_digits(const char **text)
     return number;
 }
 
-int64_t value_number(const Value *value, int64_t least, int64_t most)
+int value_number(const Value *value, int least, int most)
 {
     const char *rest = value->text;
     int64_t number = take_digits(&rest);
     if (*rest || number < least || number > most)
-        expected(value, arena_printf(value->arena, "a number from %" PRId64 " to %" PRId64, least, most));
-    return number;
+        expected(value, arena_printf(value->arena, "a number from %d to %d", least, most));
+    return (int)number;
 }
 
 /* The bytes in one "K", "MiB" or "gb"; 0 for any other text. */
@@ -68,6 +66,33 @@ int value_choice(const Value *value, const char *choices)
     expected(value, choices);
 }
 
+const char *value_among(const Value *value, const char *choices)
+{
+    value_choice(value, choices);
+    return value->text;
+}
+
+bool value_is_on(const Value *value)
+{
+    return value_choice(value, "on|off") == 0;
+}
+
+const DType *value_dtype(const Value *value)
+{
+    const DType *types[] = {FLOAT32, FLOAT16, BFLOAT16};
+    return types[value_choice(value, "fp32|fp16|bf16|float32|float16|bfloat16") % COUNT_OF(types)];
+}
+
+const char *value_device(const Value *value)
+{
+    static const char numbered[] = "cuda:";
+    if (strncmp(value->text, numbered, strlen(numbered)) != 0)
+        return value_among(value, "auto|cpu|cuda|cuda:N");
+    value_number(&(Value){value->arena, "device=cuda:N with N", value->text + strlen(numbered)}, 0,
+                 MAX_DEVICE);
+    return value->text;
+}
+
 void value_word(const Value *value, char *out, size_t size)
 {
     size_t length = strspn(value->text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.");
@@ -102,6 +127,7 @@ const char *value_path(const Value *value)
 
 int value_bounds(const Value *value, int *bounds, int most)
 {
+    memset(bounds, 0, (size_t)most * sizeof *bounds);
     int count = 0;
     for (const char *rest = value->text; count < most; rest++) {
         int64_t bound = take_digits(&rest);
