@@ -4,12 +4,13 @@
 #include <stdbool.h>
 #include <string.h>
 
-/* Whether `text` is one of `words`, which have a space before and after each. */
+/* Whether `text` is one of `words`, which spaces separate. */
 static inline bool is_among(const char *text, const char *words)
 {
-    size_t size = strlen(text);
-    for (const char *word = words; !strchr(text, ' ') && (word = strchr(word, ' ')); word++)
-        if (!strncmp(word + 1, text, size) && word[size + 1] == ' ')
+    for (size_t size; *(words += strspn(words, " ")); words += size) {
+        size = strcspn(words, " ");
+        if (size == strlen(text) && !strncmp(words, text, size))
             return true;
+    }
     return false;
 }

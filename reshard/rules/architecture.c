@@ -28,6 +28,16 @@ const CanonicalRule *canonical_named(const CanonicalRules *tensors, const char *
 
 /* ---- Tensors ---- */
 
+static void check_tensor_keys(const Parser *parser, const Object *json, const char *keys)
+{
+    FOR_EACH(member, read_object(parser, json, keys)->members) {
+        const char *key = object_text(member->key);
+        if (is_among(key, parser->frameworks) && !object_get(parser->file->root, key))
+            parser_refuse(parser, member->value, "this name needs the section \"%s\", even if that is empty",
+                          key);
+    }
+}
+
 /* The members of "tensors" and then those of "layer_tensors", under their canonical names. */
 static Object *list_tensors(const Parser *parser)
 {
@@ -36,20 +46,11 @@ static Object *list_tensors(const Parser *parser)
     Object *all = object_container(arena, OBJECT_DICT);
     for (int in_layers = 0; in_layers < 2; in_layers++) {
         const Object *tensors = object_get(parser->file->root, in_layers ? "layer_tensors" : "tensors");
-        if (tensors)
-            FOR_EACH(member, read_object(parser, tensors, NULL)->members) {
-                FOR_EACH(key, read_object(parser, member->value, keys)->members)
-                    if (is_listed(parser->frameworks, object_text(key->key)) &&
-                        !object_get(parser->file->root, object_text(key->key)))
-                        parser_refuse(parser, key->value,
-                                      "this name needs the section \"%s\", even if that is empty",
-                                      object_text(key->key));
-
-                object_set(
-                    arena, all,
-                    arena_printf(arena, "%s%s", in_layers ? LAYER : "", read_pattern(parser, member->key)),
-                    member->value);
-            }
+        FOR_EACH(member, read_object(parser, tensors, NULL)->members) {
+            check_tensor_keys(parser, member->value, keys);
+            const char *name = read_pattern(parser, member->key);
+            object_set(arena, all, arena_printf(arena, "%s%s", in_layers ? LAYER : "", name), member->value);
+        }
     }
     return all;
 }
@@ -196,11 +197,10 @@ static void read_model_type(Parser *parser, const Object *section)
 {
     Arena *arena = parser->arena;
     const char *type = read_text(parser, read_member(parser, section, "model_type"));
-    Object *classes = object_container(arena, OBJECT_LIST);
-    object_append(arena, classes,
-                  object_string(arena, read_text(parser, read_member(parser, section, "class"))));
+    const char *class = read_text(parser, read_member(parser, section, "class"));
     Object *values = object_container(arena, OBJECT_DICT);
-    object_set(arena, values, "architectures", classes);
+    object_append(arena, object_add(arena, values, "architectures", OBJECT_LIST),
+                  object_string(arena, class));
     const char *written =
         object_get(section, "written_as") ? read_text(parser, object_get(section, "written_as")) : type;
     object_set(arena, values, "model_type", object_string(arena, arena_printf(arena, "'%s'", written)));
@@ -284,8 +284,7 @@ static void read_file(Parser *parser, const CanonicalRules *tensors)
     Architecture *architecture = &family->architecture;
     const Object *root = parser->file->root;
     size_t first_fixed = architecture->fixed.count;
-    if (object_get(root, "settings"))
-        read_assignments(parser, object_get(root, "settings"), &architecture->fixed);
+    read_assignments(parser, object_get(root, "settings"), &architecture->fixed);
 
     size_t first_name = family->names.count;
     if (family->framework.name) {
@@ -315,7 +314,7 @@ void architecture_check(const Parser *parser)
                              parser->frameworks));
     bool has_section = !parser->file->is_users;
     FOR_EACH(member, parser->file->root->members)
-        has_section |= is_listed(parser->frameworks, object_text(member->key));
+        has_section |= is_among(object_text(member->key), parser->frameworks);
     if (!has_section)
         parser_refuse(parser, parser->file->root,
                       "no checkpoint can be of this architecture; add a section for one of:%s",
@@ -359,8 +358,7 @@ void architecture_read(Parser *parser, const RulesFiles *lineage)
     const CanonicalRules *tensors = collect_tensors(parser, lineage);
     FOR_EACH(file, *lineage) {
         parser->file = *file;
-        if (object_get((*file)->root, "matters"))
-            read_matters(parser, object_get((*file)->root, "matters"), file != lineage->items);
+        read_matters(parser, object_get((*file)->root, "matters"), file != lineage->items);
         const Object *section =
             family->framework.name ? object_get((*file)->root, family->framework.name) : NULL;
         if (object_get(section, "layer_prefix"))

@@ -26,14 +26,10 @@ KeyList read_key_list(Parser *parser, const Object *json, const char *configurat
                       const char *read_by_facts)
 {
     KeyList list = {.configuration = configuration};
-    if (object_get(json, "only"))
-        read_assignments(parser, object_get(json, "only"), &list.only);
-    if (object_get(json, read_by_facts))
-        read_texts(parser, object_get(json, read_by_facts), &list.known);
-    if (object_get(json, "harmless"))
-        read_texts(parser, object_get(json, "harmless"), &list.known);
-    if (object_get(json, "unknown"))
-        read_texts(parser, object_get(json, "unknown"), &list.unknown);
+    read_assignments(parser, object_get(json, "only"), &list.only);
+    read_texts(parser, object_get(json, read_by_facts), &list.known);
+    read_texts(parser, object_get(json, "harmless"), &list.known);
+    read_texts(parser, object_get(json, "unknown"), &list.unknown);
     return list;
 }
 

@@ -39,22 +39,17 @@ void parser_refuse(const Parser *parser, const Object *value, const char *format
     refuse("%s: %s", parser_place(parser, value), text);
 }
 
-bool is_listed(const char *words, const char *word)
-{
-    for (size_t size; *words; words += size + (words[size] == ' ')) {
-        size = strcspn(words, " ");
-        if (size == strlen(word) && !strncmp(words, word, size))
-            return true;
-    }
-    return false;
-}
+/* Stands for an object or a list that a file leaves out. */
+static const Object empty = {.kind = OBJECT_DICT};
 
 const Object *read_object(const Parser *parser, const Object *value, const char *keys)
 {
+    if (!value)
+        return &empty;
     if (value->kind != OBJECT_DICT)
         parser_refuse(parser, value, "expected an object, {...}");
     FOR_EACH(member, value->members)
-        if (keys && !is_listed(keys, object_text(member->key)))
+        if (keys && !is_among(object_text(member->key), keys))
             parser_refuse(parser, member->value, "unknown key \"%s\"; the keys here are: %s",
                           object_text(member->key), keys);
     return value;
@@ -62,9 +57,9 @@ const Object *read_object(const Parser *parser, const Object *value, const char 
 
 const Object *read_list(const Parser *parser, const Object *value)
 {
-    if (value->kind != OBJECT_LIST)
+    if (value && value->kind != OBJECT_LIST)
         parser_refuse(parser, value, "expected a list, [...]");
-    return value;
+    return value ? value : &empty;
 }
 
 Object *read_member(const Parser *parser, const Object *object, const char *key)
@@ -147,12 +142,11 @@ const Expr *read_expr(Parser *parser, Object *value)
 static void read_one_or_more(const Parser *parser, const Object *value, Strings *texts,
                              const char *(*read)(const Parser *, const Object *))
 {
-    if (value->kind != OBJECT_LIST) {
+    if (value && value->kind != OBJECT_LIST)
         PUSH(parser->arena, *texts, read(parser, value));
-        return;
-    }
-    FOR_EACH(item, value->items)
-        PUSH(parser->arena, *texts, read(parser, *item));
+    else
+        FOR_EACH(item, read_list(parser, value)->items)
+            PUSH(parser->arena, *texts, read(parser, *item));
 }
 
 void read_texts(const Parser *parser, const Object *value, Strings *texts)
@@ -177,8 +171,10 @@ void read_assignments(Parser *parser, const Object *value, Assignments *assignme
     }
 }
 
-void read_checks(Parser *parser, const Object *value, Checks *checks)
+/* A list of {"that": ..., "else": ...}. */
+void section_checks(Parser *parser, Object *value, void *field)
 {
+    Checks *checks = field;
     FOR_EACH(item, read_list(parser, value)->items) {
         read_object(parser, *item, checks == &parser->family->doubts ? "that else unless" : "that else");
         const Object *unless = object_get(*item, "unless");

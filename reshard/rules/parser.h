@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 
+#include "reshard/format/words.h"
 #include "reshard/rules/family.h"
 
 typedef struct {
@@ -37,16 +38,14 @@ const char *parser_place(const Parser *parser, const Object *value); /* "file:li
 _Noreturn void parser_refuse(const Parser *parser, const Object *value, const char *format, ...)
     PRINTF_LIKE(3, 4);
 
-/* Each returns `value` after checking its kind. `keys`, unless NULL, lists the allowed ones, between spaces.
- */
+/* Each returns `value` after checking its kind, or an empty one for NULL. `keys`, unless NULL, lists the
+ * allowed ones, between spaces. */
 const Object *read_object(const Parser *parser, const Object *value, const char *keys);
 const Object *read_list(const Parser *parser, const Object *value);
 
 /* A member that must be there. */
 Object *read_member(const Parser *parser, const Object *object, const char *key);
 
-/* Whether the word is among those that spaces separate. */
-bool is_listed(const char *words, const char *word);
 const char *read_text(const Parser *parser, const Object *value);
 const char *read_pattern(const Parser *parser, const Object *value);
 const char *read_fact(Parser *parser, const Object *value); /* a fact's name */
@@ -58,15 +57,12 @@ int read_choice(const Parser *parser, const Object *value, const char *const *ch
 /* A string is an expression and any other value a constant. NULL for NULL. */
 const Expr *read_expr(Parser *parser, Object *value);
 
-/* Each appends one text, or a list of them. */
+/* Each appends one text, or a list of them; nothing for NULL. */
 void read_texts(const Parser *parser, const Object *value, Strings *texts);
 void read_patterns(const Parser *parser, const Object *value, Strings *patterns);
 
-/* Appends the members of an object, but for paths that already have a value. */
+/* Appends the members of an object, which may be NULL, except for paths that already have a value. */
 void read_assignments(Parser *parser, const Object *value, Assignments *assignments);
-
-/* Appends a list of {"that": ..., "else": ...}. */
-void read_checks(Parser *parser, const Object *value, Checks *checks);
 
 /* Does nothing if an earlier file has defined the fact. */
 void define_fact(Parser *parser, const char *name, const Expr *expr);

@@ -43,11 +43,6 @@ void section_facts(Parser *parser, Object *value, void *field)
         define_fact(parser, object_text(member->key), read_expr(parser, member->value));
 }
 
-void section_checks(Parser *parser, Object *value, void *field)
-{
-    read_checks(parser, value, field);
-}
-
 Rule read_rule(Parser *parser, const Object *json)
 {
     static const char *const copies[] = {"equal", "sum", "own", NULL};
@@ -61,9 +56,8 @@ Rule read_rule(Parser *parser, const Object *json)
     rule.is_vocab = read_flag(parser, object_get(json, "vocab")) || rule.vocab_axis;
     if (object_get(json, "unit"))
         rule.unit = read_fact(parser, object_get(json, "unit"));
-    if (object_get(json, "sections"))
-        FOR_EACH(section, read_list(parser, object_get(json, "sections"))->items)
-            PUSH(parser->arena, rule.sections, read_expr(parser, *section));
+    FOR_EACH(section, read_list(parser, object_get(json, "sections"))->items)
+        PUSH(parser->arena, rule.sections, read_expr(parser, *section));
 
     if (!rule.axis && (rule.is_vocab || rule.unit || rule.sections.count))
         parser_refuse(parser, json, "\"vocab\", \"unit\" and \"sections\" need an \"axis\"");
@@ -76,8 +70,6 @@ Rule read_rule(Parser *parser, const Object *json)
 
 static void read_shape(Parser *parser, const Object *sizes, Rule *rule)
 {
-    if (!sizes)
-        return;
     FOR_EACH(size, read_list(parser, sizes)->items)
         PUSH(parser->arena, rule->shape, read_expr(parser, *size));
     if (rule->shape.count > MAX_AXES)

@@ -10,7 +10,7 @@ typedef struct {
 
 static void add_keys(Arena *arena, Strings *names, const Object *mapping)
 {
-    if (mapping && object_is_mapping(mapping))
+    if (object_is_mapping(mapping))
         FOR_EACH(member, mapping->members)
             PUSH(arena, *names, object_text(member->key));
 }
@@ -37,8 +37,7 @@ static void check_words(const Parser *parser, const Object *value, const Known *
 {
     Strings lines = {0};
     Strings words = {0};
-    if (value)
-        read_texts(parser, value, &lines);
+    read_texts(parser, value, &lines);
     FOR_EACH(line, lines)
         add_words(parser->arena, &words, *line, " ");
     FOR_EACH(word, words)
@@ -66,17 +65,14 @@ void users_keys_check(const Parser *parser, const RulesFiles *others)
 
     const Object *root = parser->file->root;
     FOR_EACH(section, root->members) {
-        if (!parser->file->is_architecture || !is_listed(parser->frameworks, object_text(section->key)))
+        if (!parser->file->is_architecture || !is_among(object_text(section->key), parser->frameworks))
             continue;
-        const Object *absent = object_get(section->value, "absent");
-        if (absent)
-            FOR_EACH(member, read_object(parser, absent, NULL)->members)
-                check_name(parser, member->value, object_text(member->key), &paths);
+        FOR_EACH(member, read_object(parser, object_get(section->value, "absent"), NULL)->members)
+            check_name(parser, member->value, object_text(member->key), &paths);
         check_words(parser, object_get(section->value, "reads"), &steps);
     }
-    const Object *groups = object_path(root, "convert.settings");
-    for (int64_t i = 0; object_at(groups, i); i++) {
-        check_words(parser, object_get(object_at(groups, i), "in"), &configurations);
-        check_words(parser, object_get(object_at(groups, i), "keys"), &steps);
+    FOR_EACH(list, read_list(parser, object_path(root, "convert.settings"))->items) {
+        check_words(parser, object_get(*list, "in"), &configurations);
+        check_words(parser, object_get(*list, "keys"), &steps);
     }
 }
