@@ -76,8 +76,9 @@ size_t checkpoint_count_covered(Checkpoint *checkpoint, const Family *family)
 {
     const Neighbour *config =
         family->framework.has_model_types ? description_config(checkpoint->folder) : NULL;
-    const Family *variant = config ? family_of_type(family, object_get(config->content, "model_type")) : NULL;
-    return model_count_covered(&checkpoint->model, variant ? variant : family);
+    return model_count_covered(
+        &checkpoint->model,
+        family_of_type(family, config ? object_get(config->content, "model_type") : NULL));
 }
 
 void checkpoint_nominate(Checkpoint *checkpoint)

@@ -3,13 +3,13 @@
 
 static void list_tensors(Arena *arena, const Model *model, bool as_wholes, Evidence *evidence)
 {
-    evidence->tensors.items = NEW_ARRAY(arena, Sighting, model->params.count);
+    evidence->tensors.items = NEW_ARRAY(arena, NamedTensor, model->params.count);
     evidence->tensors.count = 0;
     FOR_EACH(param, model->params) {
         const Sharded *value = &(*param)->value;
         const Logical *tensor = as_wholes ? value->whole : value->pieces ? value->pieces[0] : NULL;
         if (tensor)
-            evidence->tensors.items[evidence->tensors.count++] = (Sighting){(*param)->name, tensor};
+            evidence->tensors.items[evidence->tensors.count++] = (NamedTensor){(*param)->name, tensor};
     }
 }
 

@@ -1,13 +1,5 @@
 #include "reshard/model/variant.h"
 
-static bool has_tensor(const Model *model, const char *pattern)
-{
-    FOR_EACH(tensor, model->evidence.tensors)
-        if (pattern_match(pattern, tensor->name, NULL))
-            return true;
-    return false;
-}
-
 static bool contradicts(const Architecture *architecture, Facts *facts)
 {
     FOR_EACH(fixed, architecture->fixed) {
@@ -19,19 +11,20 @@ static bool contradicts(const Architecture *architecture, Facts *facts)
     return false;
 }
 
-/* Tensors that only this architecture has outweigh a setting that it forbids, which as= then names. */
+/* How many of the variant's own tensors and settings the model has. A setting that contradicts the variant
+ * rules it out, unless the model has tensors that only this variant has; as= then refuses that setting. */
 static size_t count_signs(Arena *arena, const Model *model, const Family *variant)
 {
     const Architecture *architecture = &variant->architecture;
     FOR_EACH(pattern, architecture->needed_names)
-        if (!has_tensor(model, *pattern))
+        if (!evidence_find(&model->evidence, *pattern))
             return 0;
     Facts facts = model_facts_for(arena, model, variant, &model->sizes);
     size_t count = 0;
     FOR_EACH(pattern, architecture->own_names)
-        count += has_tensor(model, *pattern);
-    if (variant->framework
-            .has_model_types) /* then there is no configuration, and settings are only defaults */
+        count += evidence_find(&model->evidence, *pattern) != NULL;
+    /* Then the model has no configuration, and its settings are only defaults. */
+    if (variant->framework.has_model_types)
         return count;
     FOR_EACH(setting, architecture->settings)
         count += setting_is_on(setting, &facts) && value_is_true(facts_get(&facts, setting->name));
@@ -43,7 +36,7 @@ const Family *model_variant(Arena *arena, const Model *model, const Family *fami
     Facts facts = model_facts_for(arena, model, family, &model->sizes);
     const Object *type = family->framework.has_model_types ? facts_get(&facts, "model_type") : NULL;
     if (type)
-        return family_of_type(family, type) ? family_of_type(family, type) : family;
+        return family_of_type(family, type);
     const Family *best = family;
     size_t most = count_signs(arena, model, family);
     FOR_EACH(entry, family->variants) {

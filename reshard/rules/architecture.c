@@ -63,8 +63,7 @@ static void put_tensor(Arena *arena, CanonicalRules *tensors, CanonicalRule tens
     if (!tensor.shape) {
         const Expr *further = tensor.condition;
         tensor = *old;
-        tensor.condition =
-            old->condition ? expr_operation(arena, EXPR_AND, old->condition, further) : further;
+        tensor.condition = old->condition ? expr_new(arena, EXPR_AND, old->condition, further) : further;
     }
     if (old) {
         tensor.is_added = old->is_added;

@@ -5,27 +5,19 @@
 
 enum { MAX_RULES_SIZE = 1 << 20 };
 
-typedef VECTOR(FamilyFiles *) Shelf;
+typedef VECTOR(FamilyFiles *) FamilyList;
 
-typedef struct Shelves {
-    Shelf families;   /* the user's first */
-    Shelf considered; /* of these, the chosen one, or else those that can be detected */
-    Shelf in_ranks;
-    Shelf targets;
-} Shelves;
+typedef struct FamilyLists {
+    FamilyList families;   /* the user's first */
+    FamilyList considered; /* of these, the chosen one, or else those that can be detected */
+    FamilyList in_ranks;   /* see catalog_in_ranks() */
+    FamilyList targets;    /* those that as= can name */
+} FamilyLists;
 
-static FamilyFiles *find_files(const Shelf *shelf, const char *name)
-{
-    FOR_EACH(files, *shelf)
-        if (!strcmp((*files)->outline->name, name))
-            return *files;
-    return NULL;
-}
-
-static Families read_shelf(Arena *arena, const Shelf *shelf)
+static Families read_families(Arena *arena, const FamilyList *list)
 {
     Families families = {0};
-    FOR_EACH(files, *shelf)
+    FOR_EACH(files, *list)
         PUSH(arena, families, family_read(*files));
     return families;
 }
@@ -40,9 +32,9 @@ static void add_users_architecture(RulesLoader *loader, const RulesFile *file)
     PUSH(loader->arena, loader->architectures, file);
 }
 
-static void read_all_variants(const Shelf *shelf)
+static void read_all_variants(const FamilyList *list)
 {
-    FOR_EACH(files, *shelf)
+    FOR_EACH(files, *list)
         FOR_EACH(variant, family_read(*files)->variants)
             variant_family(variant);
 }
@@ -83,47 +75,47 @@ static void add_new(Arena *arena, Strings *known, const char *text)
 }
 
 /* A file with no layout is only there to be extended. */
-static void add_built_in(RulesLoader *loader, Shelves *shelves, const RulesFile *additions)
+static void add_built_in(RulesLoader *loader, FamilyLists *lists, const RulesFile *additions)
 {
     FOR_EACH(file, loader->built_in) {
         FamilyFiles *files = family_files(loader, *file, NULL, NULL);
         if (object_path((*file)->root, "convert.as"))
-            PUSH(loader->arena, shelves->targets, files);
+            PUSH(loader->arena, lists->targets, files);
         if (files->outline->layout)
-            PUSH(loader->arena, shelves->families,
+            PUSH(loader->arena, lists->families,
                  additions ? family_files(loader, *file, NULL, additions) : files);
     }
 }
 
-static void add_considered(RulesLoader *loader, Catalog *catalog, Shelves *shelves,
+static void add_considered(RulesLoader *loader, Catalog *catalog, FamilyLists *lists,
                            const RulesFile *additions)
 {
     Arena *arena = loader->arena;
     const RulesFile *base = rules_files_find(&loader->built_in, DEFAULT_BASE);
-    FOR_EACH(entry, shelves->families) {
+    FOR_EACH(entry, lists->families) {
         FamilyFiles *files = *entry;
         bool is_chosen = catalog->chosen && files->family == catalog->chosen;
         if (!files->outline->layout ||
             (catalog->chosen ? !is_chosen : !object_get(files->file->root, "detect")))
             continue;
-        PUSH(arena, shelves->considered, files);
+        PUSH(arena, lists->considered, files);
         if (rules_files_find(&files->lineage, DEFAULT_BASE))
             continue;
         FamilyFiles *in_ranks = family_files(loader, files->file, base, additions);
         in_ranks->outline = catalog->any_in_ranks;
-        PUSH(arena, shelves->in_ranks, in_ranks);
+        PUSH(arena, lists->in_ranks, in_ranks);
         if (is_chosen)
             catalog->chosen_in_ranks = family_read(in_ranks);
     }
 }
 
-static void add_file_names(Arena *arena, Catalog *catalog, const Shelves *shelves)
+static void add_file_names(Arena *arena, Catalog *catalog, const FamilyLists *lists)
 {
-    FOR_EACH(files, shelves->considered)
+    FOR_EACH(files, lists->considered)
         if (!strcmp((*files)->outline->layout, "ranks"))
             FOR_EACH(pattern, (*files)->outline->shards)
                 add_new(arena, &catalog->shards, *pattern);
-    FOR_EACH(files, shelves->families) {
+    FOR_EACH(files, lists->families) {
         FOR_EACH(pattern, (*files)->outline->weight_files)
             add_new(arena, &catalog->weight_files, *pattern);
         FOR_EACH(config, (*files)->outline->configs)
@@ -136,8 +128,8 @@ const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, 
 {
     RulesLoader *loader = loader_new(arena);
     Catalog *catalog = NEW(arena, Catalog);
-    Shelves *shelves = NEW(arena, Shelves);
-    catalog->shelves = shelves;
+    FamilyLists *lists = NEW(arena, FamilyLists);
+    catalog->lists = lists;
     RulesFile *users = rules ? rules_file_parse(arena, rules, text, size) : NULL;
     const RulesFile *additions = NULL;
     if (users) {
@@ -154,11 +146,11 @@ const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, 
             refuse("%s: \"extends\" and \"detect\" describe a family; name it with \"family\"", rules);
         additions = users;
     } else if (users && !users->is_architecture) {
-        PUSH(loader->arena, shelves->families, family_files(loader, users, NULL, NULL));
-        catalog->own = family_read(shelves->families.items[0]);
+        PUSH(loader->arena, lists->families, family_files(loader, users, NULL, NULL));
+        catalog->own = family_read(lists->families.items[0]);
         catalog->chosen = catalog->own->detect ? NULL : catalog->own;
     }
-    add_built_in(loader, shelves, additions);
+    add_built_in(loader, lists, additions);
 
     catalog->any_in_ranks = catalog_find(catalog, DEFAULT_BASE);
     catalog->any = catalog_find(catalog, "transformers");
@@ -168,11 +160,11 @@ const Catalog *catalog_parse(Arena *arena, const char *rules, const char *text, 
             refuse("family=%s is not known; there are:%s", family,
                    rules_files_names(arena, &loader->built_in));
     }
-    add_considered(loader, catalog, shelves, additions);
-    add_file_names(arena, catalog, shelves);
+    add_considered(loader, catalog, lists, additions);
+    add_file_names(arena, catalog, lists);
     if (users) {
-        read_all_variants(&shelves->families);
-        read_all_variants(&shelves->in_ranks);
+        read_all_variants(&lists->families);
+        read_all_variants(&lists->in_ranks);
         check_fact_uses(loader);
         check_users_keys(loader, users);
     }
@@ -197,24 +189,26 @@ const Catalog *catalog_load(Arena *arena, const char *rules, const char *family)
 
 const Family *catalog_find(const Catalog *catalog, const char *name)
 {
-    FamilyFiles *files = find_files(&catalog->shelves->families, name);
-    return files ? family_read(files) : NULL;
+    FOR_EACH(files, catalog->lists->families)
+        if (!strcmp((*files)->outline->name, name))
+            return family_read(*files);
+    return NULL;
 }
 
 Families catalog_families(Arena *arena, const Catalog *catalog)
 {
-    return read_shelf(arena, &catalog->shelves->families);
+    return read_families(arena, &catalog->lists->families);
 }
 
 Families catalog_in_ranks(Arena *arena, const Catalog *catalog)
 {
-    return read_shelf(arena, &catalog->shelves->in_ranks);
+    return read_families(arena, &catalog->lists->in_ranks);
 }
 
 Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *layout, const char *shards)
 {
     Families families = {0};
-    FOR_EACH(files, catalog->shelves->considered) {
+    FOR_EACH(files, catalog->lists->considered) {
         const Family *outline = (*files)->outline;
         if ((!layout || !strcmp(outline->layout, layout)) &&
             (!shards || strings_contain(&outline->shards, shards)))
@@ -226,7 +220,7 @@ Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *la
 const Family *catalog_target(Arena *arena, const Catalog *catalog, const char *as)
 {
     Buffer names = {0};
-    FOR_EACH(files, catalog->shelves->targets) {
+    FOR_EACH(files, catalog->lists->targets) {
         const char *name = object_text(object_path((*files)->file->root, "convert.as.name"));
         if (!strcmp(name, as))
             return family_read(*files);
@@ -237,15 +231,13 @@ const Family *catalog_target(Arena *arena, const Catalog *catalog, const char *a
 
 const Family *catalog_for_config(Arena *arena, const Catalog *catalog, const Evidence *evidence)
 {
-    FOR_EACH(files, catalog->shelves->families) {
+    FOR_EACH(files, catalog->lists->families) {
         if (!family_is_hugging_face((*files)->outline))
             continue;
         const Family *family = family_read(*files);
         Facts facts = {.arena = arena, .definitions = &family->facts, .evidence = evidence};
-        if (!value_is_true(facts_evaluate(&facts, family->detect)))
-            continue;
-        const Family *variant = family_of_type(family, facts_get(&facts, "model_type"));
-        return variant ? variant : family;
+        if (value_is_true(facts_evaluate(&facts, family->detect)))
+            return family_of_type(family, facts_get(&facts, "model_type"));
     }
     return NULL;
 }

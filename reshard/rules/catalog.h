@@ -14,7 +14,7 @@ typedef struct {
     Strings shards;       /* the patterns of all candidates of the layout "ranks" */
     Strings weight_files; /* those of all families */
     Strings configs;      /* the files that some family rewrites */
-    const struct Shelves *shelves;
+    const struct FamilyLists *lists;
 } Catalog;
 
 /* `rules` is the user's file and `family` the name they chose; either may be NULL. A rules file that names no

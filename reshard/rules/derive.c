@@ -90,7 +90,7 @@ static Rule fuse(Parser *parser, const NameRule *name, const CanonicalRule *cons
         if (!axis != !rule.axis || (axis && !object_equal(axis->constant, rule.axis->constant)))
             refuse("%s: %s and %s are cut differently, so one tensor cannot hold both", name->place,
                    held[i]->name, held[count - 1]->name);
-        rows = rows && !name->is_stacked ? expr_operation(arena, EXPR_ADD, rows, own) : own;
+        rows = rows && !name->is_stacked ? expr_new(arena, EXPR_ADD, rows, own) : own;
         if (count > 1 && is_in_sections(name) && !name->is_stacked && axis && !value_is_true(axis->constant))
             PUSH(arena, rule.sections, own);
     }
@@ -121,7 +121,7 @@ static void add_first_axis(Arena *arena, Rule *rule)
     FOR_EACH(size, item.shape)
         PUSH(arena, rule->shape, *size);
     if (rule->axis)
-        rule->axis = expr_operation(arena, EXPR_ADD, rule->axis, expr_constant(arena, object_int(arena, 1)));
+        rule->axis = expr_new(arena, EXPR_ADD, rule->axis, expr_constant(arena, object_int(arena, 1)));
 }
 
 void derive_rules(Parser *parser, const NameRule *name, const CanonicalRules *tensors)

@@ -12,7 +12,7 @@ typedef struct {
     const char *text;
     const char *next;
     const char *place;
-} Parser;
+} ExprParser;
 
 /* An operator comes before any that its spelling begins with. */
 static const struct {
@@ -26,19 +26,19 @@ static const struct {
     {"//", 6, EXPR_FLOOR_DIVIDE}, {"/", 6, EXPR_DIVIDE},    {"%", 6, EXPR_REMAINDER},
 };
 
-_Noreturn static void expected(const Parser *parser, const char *what)
+_Noreturn static void expected(const ExprParser *parser, const char *what)
 {
     refuse("%s: expected %s at character %d of \"%s\"", parser->place, what,
            (int)(parser->next - parser->text) + 1, parser->text);
 }
 
-static bool looking_at(Parser *parser, const char *token)
+static bool looking_at(ExprParser *parser, const char *token)
 {
     parser->next += strspn(parser->next, " \t\r\n");
     return !strncmp(parser->next, token, strlen(token));
 }
 
-static bool accept(Parser *parser, const char *token)
+static bool accept(ExprParser *parser, const char *token)
 {
     bool found = looking_at(parser, token);
     if (found)
@@ -46,13 +46,13 @@ static bool accept(Parser *parser, const char *token)
     return found;
 }
 
-static void expect(Parser *parser, const char *token)
+static void expect(ExprParser *parser, const char *token)
 {
     if (!accept(parser, token))
         expected(parser, arena_printf(parser->arena, "`%s`", token));
 }
 
-static Expr *node(Arena *arena, ExprKind kind, const Expr *first, const Expr *second)
+Expr *expr_new(Arena *arena, ExprKind kind, const Expr *first, const Expr *second)
 {
     Expr *expr = NEW(arena, Expr);
     expr->kind = kind;
@@ -65,19 +65,14 @@ static Expr *node(Arena *arena, ExprKind kind, const Expr *first, const Expr *se
 
 const Expr *expr_constant(Arena *arena, Object *value)
 {
-    Expr *expr = node(arena, EXPR_CONSTANT, NULL, NULL);
+    Expr *expr = expr_new(arena, EXPR_CONSTANT, NULL, NULL);
     expr->constant = object_is_none(value) ? NULL : value;
     return expr;
 }
 
-const Expr *expr_operation(Arena *arena, ExprKind kind, const Expr *left, const Expr *right)
-{
-    return node(arena, kind, left, right);
-}
+static const Expr *parse_choice(ExprParser *parser);
 
-static const Expr *parse_choice(Parser *parser);
-
-static const Expr *parse_operands(Parser *parser, Expr *expr, const char *close)
+static const Expr *parse_operands(ExprParser *parser, Expr *expr, const char *close)
 {
     while (!accept(parser, close)) {
         if (expr->operands.count && !accept(parser, ","))
@@ -87,7 +82,7 @@ static const Expr *parse_operands(Parser *parser, Expr *expr, const char *close)
     return expr;
 }
 
-static const Expr *parse_number(Parser *parser)
+static const Expr *parse_number(ExprParser *parser)
 {
     char *integer_end;
     char *real_end;
@@ -100,7 +95,7 @@ static const Expr *parse_number(Parser *parser)
     return expr_constant(arena, whole ? object_int(arena, integer) : object_float(arena, real));
 }
 
-static const Expr *parse_string(Parser *parser)
+static const Expr *parse_string(ExprParser *parser)
 {
     const char *start = parser->next;
     parser->next += strcspn(start, "'");
@@ -109,7 +104,7 @@ static const Expr *parse_string(Parser *parser)
     return expr_constant(parser->arena, object_string(parser->arena, text));
 }
 
-static const Expr *parse_name(Parser *parser)
+static const Expr *parse_name(ExprParser *parser)
 {
     Arena *arena = parser->arena;
     const char *start = parser->next;
@@ -124,20 +119,21 @@ static const Expr *parse_name(Parser *parser)
     if (!strcmp(name, "true") || !strcmp(name, "false"))
         return expr_constant(arena, object_bool(arena, *name == 't'));
 
-    Expr *expr = node(arena, accept(parser, "(") ? EXPR_CALL : EXPR_FACT, NULL, NULL);
+    Expr *expr = expr_new(arena, accept(parser, "(") ? EXPR_CALL : EXPR_FACT, NULL, NULL);
     expr->name = name;
     return expr->kind == EXPR_CALL ? parse_operands(parser, expr, ")") : expr;
 }
 
-static const Expr *parse_value(Parser *parser)
+static const Expr *parse_value(ExprParser *parser)
 {
     Arena *arena = parser->arena;
     if (accept(parser, "!"))
-        return node(arena, EXPR_NOT, parse_value(parser), NULL);
+        return expr_new(arena, EXPR_NOT, parse_value(parser), NULL);
     if (accept(parser, "-"))
-        return node(arena, EXPR_SUBTRACT, expr_constant(arena, object_int(arena, 0)), parse_value(parser));
+        return expr_new(arena, EXPR_SUBTRACT, expr_constant(arena, object_int(arena, 0)),
+                        parse_value(parser));
     if (accept(parser, "["))
-        return parse_operands(parser, node(arena, EXPR_LIST, NULL, NULL), "]");
+        return parse_operands(parser, expr_new(arena, EXPR_LIST, NULL, NULL), "]");
     if (accept(parser, "'"))
         return parse_string(parser);
     if (accept(parser, "(")) {
@@ -148,7 +144,7 @@ static const Expr *parse_value(Parser *parser)
     return isdigit((unsigned char)*parser->next) ? parse_number(parser) : parse_name(parser);
 }
 
-static const Expr *parse_operators(Parser *parser, int level)
+static const Expr *parse_operators(ExprParser *parser, int level)
 {
     const Expr *left = parse_value(parser);
     for (;;) {
@@ -158,16 +154,17 @@ static const Expr *parse_operators(Parser *parser, int level)
         if (i == COUNT_OF(operators) || operators[i].level < level)
             return left;
         expect(parser, operators[i].spelling);
-        left = node(parser->arena, operators[i].kind, left, parse_operators(parser, operators[i].level + 1));
+        left =
+            expr_new(parser->arena, operators[i].kind, left, parse_operators(parser, operators[i].level + 1));
     }
 }
 
-static const Expr *parse_choice(Parser *parser)
+static const Expr *parse_choice(ExprParser *parser)
 {
     const Expr *condition = parse_operators(parser, 1);
     if (!accept(parser, "?"))
         return condition;
-    Expr *choice = node(parser->arena, EXPR_CHOOSE, condition, parse_choice(parser));
+    Expr *choice = expr_new(parser->arena, EXPR_CHOOSE, condition, parse_choice(parser));
     expect(parser, ":");
     PUSH(parser->arena, choice->operands, parse_choice(parser));
     return choice;
@@ -177,7 +174,7 @@ const Expr *expr_parse(Arena *arena, const char *text, const char *place)
 {
     if (strlen(text) > MAX_EXPRESSION)
         refuse("%s: an expression has at most %d characters; split it into facts", place, MAX_EXPRESSION);
-    Parser parser = {arena, text, text, place};
+    ExprParser parser = {arena, text, text, place};
     const Expr *expr = parse_choice(&parser);
     if (*parser.next)
         expected(&parser, "an operator");

@@ -44,7 +44,8 @@ typedef struct Expr {
 /* `place` says where the text stands, for a refusal. */
 const Expr *expr_parse(Arena *arena, const char *text, const char *place);
 const Expr *expr_constant(Arena *arena, Object *value);
-const Expr *expr_operation(Arena *arena, ExprKind kind, const Expr *left, const Expr *right);
+Expr *expr_new(Arena *arena, ExprKind kind, const Expr *first,
+               const Expr *second); /* NULL: no such operand */
 
 static inline bool expr_is_null(const Expr *expr)
 {

@@ -13,7 +13,7 @@
 typedef struct {
     const char *name;
     const Logical *tensor;
-} Sighting;
+} NamedTensor;
 
 /* A file beside the shards, or beside their folder, that an expression names. */
 typedef struct {
@@ -30,10 +30,13 @@ typedef struct {
 typedef struct {
     const Object *root;              /* key(): the first shard's contents */
     const char *shard;               /* shard(): that shard's file, or NULL */
-    VECTOR(Sighting) tensors;        /* has(), count(), size(), dtype(), highest() */
+    VECTOR(NamedTensor) tensors;     /* has(), count(), size(), dtype(), highest() */
     const Map *neighbours;           /* config(), file(): a Neighbour by relative path */
     const struct Supplied *supplied; /* config=, or NULL */
 } Evidence;
+
+/* The first tensor whose name matches, or NULL. */
+const NamedTensor *evidence_find(const Evidence *evidence, const char *pattern);
 
 /* Evaluates on demand and remembers, in its arena, so it belongs to one thread. */
 typedef struct {

@@ -87,7 +87,7 @@ const Family *family_of_type(const Family *family, const Object *model_type)
         if (variant->model_type && object_text(model_type) &&
             !strcmp(variant->model_type, object_text(model_type)))
             found = variant;
-    return found ? variant_family(found) : NULL;
+    return found ? variant_family(found) : family;
 }
 
 const Family *family_of_architecture(const Family *family, const char *name)

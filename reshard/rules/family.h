@@ -122,7 +122,8 @@ static inline bool family_has_name_map(const Family *family)
     return family->architecture.tensors.count > 0;
 }
 
-/* The variant for this `model_type`, or for the architecture of this name; or NULL. A user's has the type
- * before a built-in one. */
+/* The variant for this `model_type`, or else the family itself. A user's architecture comes before a
+ * built-in one of the same type. */
 const Family *family_of_type(const Family *family, const Object *model_type);
+/* The variant for the architecture of this name, or NULL. */
 const Family *family_of_architecture(const Family *family, const char *name);

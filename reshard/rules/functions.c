@@ -84,17 +84,12 @@ static Object *call_absent(Facts *facts, Object **arguments)
     return arguments[1];
 }
 
-static bool text_matches(const Object *value, const Object *pattern)
-{
-    return object_text(value) && pattern_match(object_text(pattern), object_text(value), NULL);
-}
-
 static Object *call_matches(Facts *facts, Object **arguments)
 {
-    bool found = text_matches(arguments[0], arguments[1]);
+    bool found = object_matches(arguments[0], object_text(arguments[1]));
     if (object_is_sequence(arguments[0]))
         FOR_EACH(item, arguments[0]->items)
-            found |= text_matches(*item, arguments[1]);
+            found |= object_matches(*item, object_text(arguments[1]));
     return object_bool(facts->arena, found);
 }
 
@@ -114,7 +109,7 @@ static Object *call_only_words(Facts *facts, Object **arguments)
 {
     const Object *value = arguments[0];
     bool holds = words_match(facts->arena, object_text(value), object_text(arguments[1]));
-    if (value && object_is_sequence(value))
+    if (object_is_sequence(value))
         FOR_EACH(item, value->items)
             holds &= words_match(facts->arena, object_text(*item), object_text(arguments[1]));
     return object_bool(facts->arena, holds);
@@ -124,7 +119,7 @@ static Object *call_among(Facts *facts, Object **arguments)
 {
     const Object *list = arguments[1];
     bool found = false;
-    if (arguments[0] && list && object_is_sequence(list))
+    if (arguments[0] && object_is_sequence(list))
         FOR_EACH(item, list->items)
             found |= object_equal(arguments[0], *item);
     return object_bool(facts->arena, found);
@@ -149,10 +144,10 @@ static Object *call_tuple(Facts *facts, Object **arguments)
     return tuple;
 }
 
-static const Sighting *first_tensor(const Facts *facts, const Object *pattern)
+const NamedTensor *evidence_find(const Evidence *evidence, const char *pattern)
 {
-    FOR_EACH(seen, facts->evidence->tensors)
-        if (pattern_match(object_text(pattern), seen->name, NULL))
+    FOR_EACH(seen, evidence->tensors)
+        if (pattern_match(pattern, seen->name, NULL))
             return seen;
     return NULL;
 }
@@ -170,7 +165,7 @@ static Object *call_proportional(Facts *facts, Object **arguments)
 
     double first = 0;
     FOR_EACH(seen, facts->evidence->tensors) {
-        const Sighting *partner = map_get(&partners, seen->name);
+        const NamedTensor *partner = map_get(&partners, seen->name);
         if (!partner)
             continue;
         double ratio =
@@ -184,7 +179,7 @@ static Object *call_proportional(Facts *facts, Object **arguments)
 
 static Object *call_has(Facts *facts, Object **arguments)
 {
-    return object_bool(facts->arena, first_tensor(facts, arguments[0]));
+    return object_bool(facts->arena, evidence_find(facts->evidence, object_text(arguments[0])));
 }
 
 static Object *call_count(Facts *facts, Object **arguments)
@@ -208,7 +203,7 @@ static Object *call_highest(Facts *facts, Object **arguments)
 
 static Object *call_size(Facts *facts, Object **arguments)
 {
-    const Sighting *seen = first_tensor(facts, arguments[0]);
+    const NamedTensor *seen = evidence_find(facts->evidence, object_text(arguments[0]));
     int64_t axis;
     if (!seen || !object_integer(arguments[1], &axis) || axis < 0 || axis >= seen->tensor->shape.axes)
         return NULL;
@@ -217,7 +212,7 @@ static Object *call_size(Facts *facts, Object **arguments)
 
 static Object *call_dtype(Facts *facts, Object **arguments)
 {
-    const Sighting *seen = first_tensor(facts, arguments[0]);
+    const NamedTensor *seen = evidence_find(facts->evidence, object_text(arguments[0]));
     return seen ? object_string(facts->arena, seen->tensor->dtype->name) : NULL;
 }
 

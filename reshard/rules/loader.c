@@ -56,9 +56,9 @@ static Framework framework_of(RulesLoader *loader, const RulesFiles *lineage)
 static RulesFiles architecture_of(RulesLoader *loader, const RulesFile *named_by)
 {
     RulesFiles files = {0};
-    Parser parser = loader_parser(loader, NULL, named_by);
-    if (!parser.file)
+    if (!named_by)
         return files;
+    Parser parser = loader_parser(loader, NULL, named_by);
     const Object *name = object_get(parser.file->root, "architecture");
     const RulesFile *file = rules_files_find(&loader->architectures, read_text(&parser, name));
     if (!file)

@@ -8,7 +8,7 @@
 static const char DOCUMENT[] =
     "{\"iteration\": 7, \"mp_world_size\": 2, \"args\": {\"num_attention_heads\": 4}}";
 
-static const Sighting tensors[] = {
+static const NamedTensor tensors[] = {
     {"word_embeddings.weight", &(Logical){NULL, FLOAT16, {2, {16, 8}}}},
     {"transformer.layers.0.attention.query_key_value.weight", &(Logical){NULL, FLOAT16, {2, {12, 8}}}},
     {"transformer.layers.0.attention.dense.weight", &(Logical){NULL, FLOAT16, {2, {8, 4}}}},

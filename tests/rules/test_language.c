@@ -61,9 +61,9 @@ static void evaluate_x(void *argument)
     const Catalog *catalog = catalog_parse(arena, "my.json", trial->rules, strlen(trial->rules), NULL);
     Evidence evidence = {0};
     PUSH(arena, evidence.tensors,
-         (Sighting){"layers.0.w", logical_zeros(arena, FLOAT16, &(Shape){2, {8, 2}})});
+         (NamedTensor){"layers.0.w", logical_zeros(arena, FLOAT16, &(Shape){2, {8, 2}})});
     PUSH(arena, evidence.tensors,
-         (Sighting){"layers.11.w", logical_zeros(arena, FLOAT16, &(Shape){2, {8, 2}})});
+         (NamedTensor){"layers.11.w", logical_zeros(arena, FLOAT16, &(Shape){2, {8, 2}})});
     Facts facts = {.arena = arena, .definitions = &catalog->own->facts, .evidence = &evidence};
     facts_give_count(&facts, "mp", 4);
     trial->value = value_text(arena, facts_get(&facts, "x"));
