@@ -25,15 +25,21 @@ static uint64_t entry_hash(const struct dirent *entry)
     return hash_bytes(entry->d_name, strlen(entry->d_name)) * (2U * entry->d_type + 1);
 }
 
+bool folder_resolve(Folder *folder, const char *path, Resolved *resolved)
+{
+    bool exists = site_resolve(folder->arena, folder->site, folder->path, path, resolved);
+    if (!exists)
+        PUSH(folder->arena, folder->absent, arena_strdup(folder->arena, path));
+    return exists;
+}
+
 static NameKind kind_of(Folder *folder, const struct dirent *entry)
 {
     if (entry->d_type == DT_REG || entry->d_type == DT_DIR)
         return entry->d_type == DT_REG ? NAME_FILE : NAME_FOLDER;
     Resolved target;
-    if (!site_resolve(folder->arena, folder->site, folder->path, entry->d_name, &target)) {
-        PUSH(folder->arena, folder->absent, arena_strdup(folder->arena, entry->d_name));
+    if (!folder_resolve(folder, entry->d_name, &target))
         return NAME_UNUSABLE;
-    }
     if (S_ISDIR(target.stat.st_mode) && !path_within(target.path, folder->path))
         return NAME_FOLDER;
     return S_ISREG(target.stat.st_mode) ? NAME_FILE : NAME_UNUSABLE;
@@ -224,6 +230,8 @@ Source *folder_open_source(Folder *folder, const char *path)
 
 static bool listing_is_current(const Folder *folder)
 {
+    if (site_only_name(folder->site, folder->path))
+        return true;
     DIR *stream = opendir(folder->path);
     if (!stream)
         return false;
@@ -273,10 +281,9 @@ bool folder_is_current(const Folder *folder)
         if (!mark_is_current(mark))
             return false;
     FOR_EACH(listing, folder->listings)
-        if (!site_only_name((*listing)->site, (*listing)->path) && !listing_is_current(*listing))
+        if (!listing_is_current(*listing))
             return false;
-    return (site_only_name(folder->site, folder->path) || listing_is_current(folder)) &&
-           paths_are_current(folder);
+    return listing_is_current(folder) && paths_are_current(folder);
 }
 
 uint64_t folder_generation(const Folder *folder)

@@ -19,7 +19,7 @@ typedef struct {
     bool claimed; /* part of a checkpoint, and so in no view */
 } Name;
 
-/* A folder on the way to a source, and who could pass it then. */
+/* A folder on the path to a source file, and the access_hash() of its rights at the time of the scan. */
 typedef struct {
     const char *path;
     uint64_t access;
@@ -59,12 +59,12 @@ typedef struct Folder {
     Doubts doubts;                        /* that every view of it raises */
     struct DescriptorSearch *descriptors; /* see descriptor.h */
     Map opened_early;                     /* a Source ** by relative path; see lookahead.h */
-    Map parsed_counts;                    /* for the same */
+    Map parsed_counts;                    /* how many files of each kind of name have been parsed; likewise */
 
     /* What must stay as it is for the scan to be current. */
     uint64_t listing;
     VECTOR(Source *) sources;
-    VECTOR(SourceMark) marks; /* in place of those, in a closed copy */
+    VECTOR(SourceMark) marks; /* in place of `sources`, in a copy made by folder_closed() */
     VECTOR(Gate) gates;
     Map gate_paths;
     Strings absent;
@@ -79,8 +79,8 @@ bool folder_is_trainers_run(const Folder *folder);
 
 Needs needs_of_view(const View *view);
 
-/* Makes a scan depend on all that another has read, and as closed as that is. `way` is how the other folder
- * was reached. Both are in one arena. */
+/* Makes a scan depend on every file that another has read, and limits its access to the other's. `way` is
+ * the path that led to the other folder. Both are in one arena. */
 void folder_adopt(Folder *folder, const Folder *other, const Resolved *way);
 
 Name *folder_name(const Folder *folder, const char *name); /* NULL if absent */
@@ -88,10 +88,13 @@ Name *folder_name(const Folder *folder, const char *name); /* NULL if absent */
 /* Keeps a name out of every view. A path into a subfolder claims all of that. */
 void folder_claim(Folder *folder, const char *path);
 
+/* As site_resolve(). If the path leads nowhere, the scan stays current only while that is so. */
+bool folder_resolve(Folder *folder, const char *path, Resolved *resolved);
+
 /* Opens and claims a file of a checkpoint, by a path that is absolute or relative to the folder. */
 Source *folder_open_source(Folder *folder, const char *path);
 
-/* Makes the virtual files as closed as a file whose content may end up in them. */
+/* Limits access to the virtual files to those who may read a file whose content may end up in them. */
 void folder_merge_access(Folder *folder, const Resolved *file);
 
 /* Keeps the scan current only while this file, and the rights to the folders on its way, stay as they are. */
@@ -109,7 +112,7 @@ const Neighbour *folder_neighbour(Folder *folder, const char *path);
 /* Whether a new scan would find the same. Thread-safe. */
 bool folder_is_current(const Folder *folder);
 
-/* The same for any two scans that found the same. */
+/* A number that is equal for any two scans that found the same files. */
 uint64_t folder_generation(const Folder *folder);
 
 /* A copy that holds no file open, and still says whether it is current. It has the names, but no

@@ -39,7 +39,7 @@ static void add(Folder *folder, Arena *scratch, Batch *batch, const char *path)
     PUSH(scratch, *batch, (Early){folder, scratch, path, NULL});
 }
 
-/* A path into a subfolder has its like in each subfolder of a like name. */
+/* Adds up to `count` further paths that differ from `path` only in the digits of their first component. */
 static void add_alike(Folder *folder, Arena *scratch, Batch *batch, const char *path, size_t count)
 {
     const char *kind = kind_of_path(scratch, path);

@@ -3,7 +3,7 @@
 
 #include "reshard/store/folder.h"
 
-/* Call it before opening these files to parse them. Once files with names like theirs have been parsed, it
- * also takes in the next such files of the listing, a few for each of those. It passes over a file that it
- * cannot read. */
+/* Call it before opening these files to parse them. It also prefetches the next files of the listing whose
+ * names differ only in their digits, a few for each such file parsed so far. It skips a file that it cannot
+ * read. */
 void lookahead_headers(Folder *folder, const char *const *paths, size_t count);

@@ -7,7 +7,7 @@
 enum { TRACKER_TRAIN_STATE, TRACKER_ITERATION, TRACKER_LATEST, TRACKER_COUNT };
 extern const char *const tracker_names[TRACKER_COUNT];
 
-/* In which accelerate saves a whole model under FSDP. */
+/* The file in which accelerate saves a whole model under FSDP. */
 #define FSDP_WHOLE_FILE "pytorch_model_fsdp.bin"
 
 bool is_tracker_name(const char *name);

@@ -8,28 +8,21 @@
 #include "reshard/format/text/yaml.h"
 #include "reshard/store/access.h"
 
-enum { MAX_CONFIG_SIZE = 16 << 20 };
-
 typedef struct {
     Arena *arena;
+    NeighbourUse use;
     const char *text;
     Neighbour *neighbour;
 } Parse;
 
-static void parse_json(void *argument)
+static void parse_content(void *argument)
 {
     const Parse *parse = argument;
-    const Source *source = parse->neighbour->source;
-    parse->neighbour->content =
-        json_read(parse->arena, parse->text, (size_t)source_stat(source)->st_size, source_name(source));
-}
-
-static void parse_yaml(void *argument)
-{
-    const Parse *parse = argument;
-    const Source *source = parse->neighbour->source;
-    parse->neighbour->content =
-        yaml_read(parse->arena, parse->text, (size_t)source_stat(source)->st_size, source_name(source)).root;
+    const char *name = source_name(parse->neighbour->source);
+    size_t size = (size_t)source_stat(parse->neighbour->source)->st_size;
+    parse->neighbour->content = parse->use == NEIGHBOUR_JSON
+                                    ? json_read(parse->arena, parse->text, size, name)
+                                    : yaml_read(parse->arena, parse->text, size, name).root;
 }
 
 /* What is wrong with the file itself is kept for whoever asks for its content; a failing disk is refused. */
@@ -54,11 +47,10 @@ static void read_neighbour(Folder *folder, const char *path, const Resolved *res
         return;
     folder_merge_access(folder, resolved);
 
-    Parse parse = {arena, recipe_load(arena, recipe_source(arena, neighbour->source)), neighbour};
+    Parse parse = {arena, use, recipe_load(arena, recipe_source(arena, neighbour->source)), neighbour};
     Error error;
-    if (attempt_nested(use == NEIGHBOUR_JSON ? parse_json : parse_yaml, &parse, &error))
-        return;
-    neighbour->problem = arena_strdup(arena, error.message);
+    if (!attempt_nested(parse_content, &parse, &error))
+        neighbour->problem = arena_strdup(arena, error.message);
 }
 
 Neighbour *neighbour_open(Folder *folder, const char *path, NeighbourUse use)
@@ -70,11 +62,7 @@ Neighbour *neighbour_open(Folder *folder, const char *path, NeighbourUse use)
     map_set(folder->arena, &folder->neighbours, path, neighbour);
 
     Resolved resolved;
-    if (!site_resolve(folder->arena, folder->site, folder->path, path, &resolved)) {
-        PUSH(folder->arena, folder->absent, path);
-        return neighbour;
-    }
-    neighbour->exists = S_ISREG(resolved.stat.st_mode);
+    neighbour->exists = folder_resolve(folder, path, &resolved) && S_ISREG(resolved.stat.st_mode);
     if (neighbour->exists && use != NEIGHBOUR_PRESENCE)
         read_neighbour(folder, path, &resolved, use, neighbour);
     return neighbour;

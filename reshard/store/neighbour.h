@@ -3,6 +3,8 @@
 
 #include "reshard/store/folder.h"
 
+enum { MAX_CONFIG_SIZE = 16 << 20 };
+
 typedef enum {
     NEIGHBOUR_PRESENCE, /* only whether it is there */
     NEIGHBOUR_BYTES,    /* opened, to be served as it is */

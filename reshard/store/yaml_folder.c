@@ -3,8 +3,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/format/text/json.h"
 #include "reshard/store/access.h"
-
-enum { MAX_YAML_SIZE = 16 << 20 };
+#include "reshard/store/neighbour.h"
 
 const char *yaml_setting_name(Arena *arena, const Object *key)
 {
@@ -71,9 +70,9 @@ static YamlFile read_file(Folder *folder, Folder *listing, const char *path, Obj
     YamlFile file = {.path = path, .bytes = recipe_source(arena, source)};
     if (!is_yaml_file(path_base(path)))
         return file;
-    if (recipe_size(file.bytes) > MAX_YAML_SIZE)
+    if (recipe_size(file.bytes) > MAX_CONFIG_SIZE)
         refuse("%s is too large to be a configuration file; the limit is %d MiB", source_name(source),
-               MAX_YAML_SIZE >> 20);
+               MAX_CONFIG_SIZE >> 20);
 
     if (!recipe_size(file.bytes))
         doubt_empty(folder, source_name(source));
@@ -90,11 +89,8 @@ static bool read_folder(Folder *folder, const char *path, Neighbour *neighbour)
 {
     Arena *arena = folder->arena;
     Resolved resolved;
-    if (!site_resolve(arena, folder->site, folder->path, path, &resolved)) {
-        PUSH(arena, folder->absent, path);
-        return false;
-    }
-    if (!S_ISDIR(resolved.stat.st_mode) || folder->site->descriptor)
+    if (!folder_resolve(folder, path, &resolved) || !S_ISDIR(resolved.stat.st_mode) ||
+        folder->site->descriptor)
         return false;
 
     Folder *listing =
