@@ -62,7 +62,7 @@ Families checkpoint_candidates(const Checkpoint *checkpoint)
                               checkpoint->pattern);
 }
 
-/* Rules that happen to fit some names of another model are of no use. */
+/* Whether the `covered` tensors match a family's rules only by chance. */
 static bool is_unknown_model(Checkpoint *checkpoint, size_t covered)
 {
     const SourceOptions *options = checkpoint->model.options;
@@ -129,7 +129,7 @@ static const Family *detect_family(Checkpoint *checkpoint)
     FOR_EACH(family, candidates)
         if (is_detected(checkpoint, *family))
             PUSH(folder->arena, detected, *family);
-    /* Nominees have been picked for a reason, even if the files that would confirm them are not there. */
+    /* The reader's nominees still count if the files that their "detect" reads are missing. */
     bool is_confirmed = detected.count;
     if (!is_confirmed)
         detected = checkpoint->nominees;
@@ -152,8 +152,8 @@ static const Family *detect_family(Checkpoint *checkpoint)
     refuse("%s could be of more than one family; choose with family=, from:%s", folder->label, names.items);
 }
 
-/* The family that takes any of DeepSpeed's files asks questions about Megatron's tensors. Some models of
- * transformers have tensors of those names too, but not the others. */
+/* The family that accepts any of DeepSpeed's files has requirements for Megatron's tensors. A model of
+ * transformers may share a few of those names and so fail them; it then gets the family for any model. */
 static const Family *unless_mistaken(Checkpoint *checkpoint, const Family *family)
 {
     Folder *folder = checkpoint->folder;
@@ -172,12 +172,13 @@ static const Family *unless_mistaken(Checkpoint *checkpoint, const Family *famil
 void checkpoint_identify(Checkpoint *checkpoint)
 {
     Folder *folder = checkpoint->folder;
-    model_collect_evidence(folder->arena, &checkpoint->model);
-    supplied_offer(checkpoint);
+    Arena *arena = folder->arena;
     Model *model = &checkpoint->model;
+    model_collect_evidence(arena, model);
+    supplied_offer(checkpoint);
     const Family *detected = unless_mistaken(checkpoint, detect_family(checkpoint));
-    model->family = model_variant(folder->arena, model, detected);
-    /* YAML only now, as any project may have a folder of that name for its own ends. */
+    model->family = model_variant(arena, model, detected);
+    /* YAML is read only after detection, as any project may have an unrelated folder of that name. */
     FOR_EACH(path, model->family->neighbours)
         if (is_yaml_folder(*path))
             yaml_folder_read(folder, *path);
@@ -190,9 +191,9 @@ void checkpoint_identify(Checkpoint *checkpoint)
     const Family *family = model->family = named ? named : model->family;
     if (folder->needs.description && (family_is_hugging_face(family) || model_has_own_names(model)))
         model->description = description_read(folder);
-    checkpoint->facts = model_facts_for(folder->arena, &checkpoint->model, family, &checkpoint->model.sizes);
-    FOR_EACH(set, checkpoint->model.templates.sets)
-        model_check_same(checkpoint->folder->arena, &checkpoint->model, *set, *set);
+    checkpoint->facts = model_facts(arena, model);
+    FOR_EACH(set, model->templates.sets)
+        model_check_same(arena, model, *set, *set);
     const char *failure = checks_failure(&family->require, &checkpoint->facts);
     if (failure)
         refuse("%s: %s", folder->label, failure);
@@ -203,15 +204,15 @@ void checkpoint_identify(Checkpoint *checkpoint)
 void checkpoint_join(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
-    const SourceOptions *options = &checkpoint->folder->site->options->source;
+    Model *model = &checkpoint->model;
     int64_t bits = facts_count(&checkpoint->facts, "row_bits");
     if (bits && bits != 4 && bits != 8)
         refuse("%s: the fact `row_bits` must be 4 or 8; fix that in rules=FILE", checkpoint->folder->label);
     if (bits)
-        model_pair_scales(arena, &checkpoint->model, bits == 4 ? &row4_codec : &row8_codec);
-    model_join(arena, &checkpoint->model, &checkpoint->facts);
-    FOR_EACH(set, checkpoint->model.templates.sets)
-        extras_join(arena, *set, &checkpoint->model, checkpoint->model.family, options->replicas);
+        model_pair_scales(arena, model, bits == 4 ? &row4_codec : &row8_codec);
+    model_join(arena, model, &checkpoint->facts);
+    FOR_EACH(set, model->templates.sets)
+        extras_join(arena, *set, model, model->family, model->options->replicas);
 }
 
 const char *refusal_of(Arena *arena, void (*work)(void *), void *argument)

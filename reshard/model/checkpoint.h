@@ -65,8 +65,8 @@ void checkpoint_nominate_any(Checkpoint *checkpoint);
 /* Detects the family, and checks what it requires and that the shards belong together. */
 void checkpoint_identify(Checkpoint *checkpoint);
 
-/* Refuses unless every shard of `set` agrees with the first of `origin` on the family's "same" paths. Within
- * one set that is checked unasked. */
+/* Refuses unless every shard of `set` agrees with the first of `origin` on the family's "same" paths.
+ * checkpoint_open() and checkpoint_identify() check that within each set. */
 void model_check_same(Arena *arena, const Model *model, const ShardSet *origin, const ShardSet *set);
 
 /* Joins the model and the tensors outside it. */

@@ -4,7 +4,7 @@
 
 /* ---- In the model ---- */
 
-static const Logical *piece_like(Arena *arena, const Param *param, const Param *holder, int rank)
+static const Logical *matching_piece(Arena *arena, const Param *param, const Param *holder, int rank)
 {
     const Logical *first = param->value.pieces[rank];
     if (!holder->value.pieces || !logical_alike(first, holder->value.pieces[rank]))
@@ -27,7 +27,7 @@ void copies_join_param(Checkpoint *checkpoint, Param *param, const Holders *hold
     for (int rank = 0; rank < param->ranks; rank++) {
         const Logical **copies = NEW_ARRAY(arena, const Logical *, holders->count);
         for (size_t i = 0; i < holders->count; i++)
-            copies[i] = piece_like(arena, param, holders->items[i], rank);
+            copies[i] = matching_piece(arena, param, holders->items[i], rank);
         const Param *last = holders->items[holders->count - 1];
         const char *label = arena_printf(arena, "%s of %s, with its copies up to %s of %s,", param->name,
                                          param->files[rank], last->name, last->files[rank]);
@@ -39,7 +39,7 @@ void copies_join_param(Checkpoint *checkpoint, Param *param, const Holders *hold
 
 /* ---- Outside it ---- */
 
-static bool has_like_extras(const ShardSet *first, const ShardSet *set)
+static bool extras_agree(const ShardSet *first, const ShardSet *set)
 {
     for (size_t i = 0; first->extras.count == set->extras.count && i < set->extras.count; i++) {
         const Extra *one = &first->extras.items[i];
@@ -56,7 +56,7 @@ void copies_join_extras(const Checkpoint *checkpoint, ShardSet *const *sets, siz
     Replicas replicas = checkpoint->model.options->replicas;
     VECTOR(ShardSet *) alike = {0};
     for (size_t i = 0; i < count; i++)
-        if (has_like_extras(sets[0], sets[i]))
+        if (extras_agree(sets[0], sets[i]))
             PUSH(arena, alike, sets[i]);
         else if (replicas != REPLICAS_FIRST)
             copies_refuse_extras(sets[0], sets[i]);

@@ -6,12 +6,12 @@
 
 typedef VECTOR(const Param *) Holders;
 
-/* Joins the pieces of `param` from those of its holders, of which it is like the first. Comes after
+/* Joins the pieces of `param` from those of its holders, the first of which it was made from. Comes after
  * checkpoint_identify() and before checkpoint_join(). Private state is left alone. */
 void copies_join_param(Checkpoint *checkpoint, Param *param, const Holders *holders);
 
 /* The same for the sets' tensors outside the model, once extras_join() has found them. */
 void copies_join_extras(const Checkpoint *checkpoint, ShardSet *const *sets, size_t count);
 
-/* Says that the two sets do not have the same such tensors. */
+/* Refuses because the two sets have different tensors outside the model. */
 _Noreturn void copies_refuse_extras(const ShardSet *first, const ShardSet *set);

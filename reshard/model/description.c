@@ -80,13 +80,18 @@ const Neighbour *description_config(Folder *folder)
     return path ? map_get(&folder->neighbours, path) : NULL;
 }
 
+const Map *config_alone(Arena *arena, const Neighbour *config)
+{
+    Map *files = NEW(arena, Map);
+    map_set(arena, files, "config.json", (void *)config);
+    return files;
+}
+
 bool description_is_unknown(Folder *folder)
 {
-    Neighbour *config = (Neighbour *)description_config(folder);
-    Map files = {0};
-    map_set(folder->arena, &files, "config.json", config);
-    return config &&
-           !catalog_for_config(folder->arena, folder->site->catalog, &(Evidence){.neighbours = &files});
+    const Neighbour *config = description_config(folder);
+    Evidence evidence = {.neighbours = config_alone(folder->arena, config)};
+    return config && !catalog_for_config(folder->arena, folder->site->catalog, &evidence);
 }
 
 static void open_companions(Folder *folder, const char *config, Description *description)
@@ -158,11 +163,10 @@ const Description *description_read(Folder *folder)
     if (!path)
         return NULL;
     Description *description = description_new(folder, path, own && !folder->site->file);
-    if (own || !folder->site->file)
-        add_missing_companions(folder,
-                               own                         ? own
-                               : belongs_to_parent(folder) ? "../config.json"
-                                                           : "config.json",
+    if (own)
+        add_missing_companions(folder, own, description);
+    else if (!folder->site->file)
+        add_missing_companions(folder, belongs_to_parent(folder) ? "../config.json" : "config.json",
                                description);
     return description;
 }

@@ -21,6 +21,9 @@ bool model_has_own_names(const Model *model);
 /* The config.json of config=, or else the source's own; NULL if there is none. Opens no other file. */
 const Neighbour *description_config(Folder *folder);
 
+/* The neighbours of an Evidence in which facts see this file as config.json, and no other. */
+const Map *config_alone(Arena *arena, const Neighbour *config);
+
 /* Whether there is a config.json, and no family knows its model_type. */
 bool description_is_unknown(Folder *folder);
 

@@ -70,8 +70,8 @@ static const Logical *join_copies(Arena *arena, const ShardSet *set, Object *con
                          arena_printf(arena, "%s of %s", path, set->names[0]));
 }
 
-/* A tensor normally leaves the rest of its storage behind. But where several share one, and the model has no
- * part in it, the storage is the unit, so that they go on sharing it. */
+/* A view normally keeps only a tensor's own elements of its storage. But if several tensors share one that
+ * the model does not use, the whole storage is joined, so that they go on sharing it. */
 static Map count_users(Arena *arena, const Search *search)
 {
     Map users = {0};

@@ -14,11 +14,11 @@ void model_take_masters(Arena *arena, Model *model, const Model *trained)
     const Param *rounded = NULL;
     FOR_EACH(entry, model->params) {
         Param *param = *entry;
-        const Param *twin = map_get(&trained->by_name, param->name);
-        const State *master = twin ? param_state(twin, NULL) : NULL;
+        const Param *with_state = map_get(&trained->by_name, param->name);
+        const State *master = with_state ? param_state(with_state, NULL) : NULL;
         if (master) {
             param->value = master->value;
-            if (!cut_equal(param->cut, param_owner(twin)->cut))
+            if (!cut_equal(param->cut, param_owner(with_state)->cut))
                 param->value.whole = cut_join(arena, param->cut, master->value.pieces, param->ranks,
                                               model->options->replicas, param->name);
             has_masters = true;
@@ -45,8 +45,8 @@ const Logical *masters_check(Arena *arena, const Param *param, Replicas replicas
 {
     const State *master = param_state(param, NULL);
     const Logical *weights = param->value.whole;
-    /* Replicas that have drifted apart need not match one rank's masters. The other tensors show the order.
-     */
+    /* Replicas that have drifted apart need not match one rank's masters. The other tensors still check the
+     * order of the buffers. */
     bool may_differ = replicas != REPLICAS_CHECK && (param->cut->axis == NOT_CUT || param->cut->is_vocab);
     if (!master || may_differ)
         return weights;

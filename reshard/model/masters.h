@@ -11,6 +11,7 @@ void model_take_masters(Arena *arena, Model *model, const Model *trained);
 /* Whether a model that was read with its optimizer state has any. */
 bool model_has_masters(const Model *model);
 
-/* The param's whole tensor. Reading it fails wherever it is not its master weights, rounded. A job reads its
- * weights with its state, so it never trains on state that was taken from the wrong place. */
+/* The param's whole tensor. Reading it fails wherever it differs from its master weights after rounding. A
+ * job loads weights together with state, so this stops it from training on state taken from the wrong
+ * offsets. */
 const Logical *masters_check(Arena *arena, const Param *param, Replicas replicas);

@@ -68,7 +68,7 @@ void model_remove_forgotten(Model *model)
 
 void param_tie(Arena *arena, Param *alias, Param *owner)
 {
-    alias->tied = owner->tied ? owner->tied : owner;
+    alias->tied = (Param *)param_owner(owner);
     PUSH(arena, alias->tied->aliases, alias);
 }
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "reshard/options/keys.h"
-#include "reshard/options/options.h"
 #include "reshard/rules/family.h"
 #include "reshard/store/shards.h"
 #include "reshard/tensor/cut.h"

@@ -93,12 +93,10 @@ static Supplied *read_config(Checkpoint *checkpoint)
     Folder *folder = checkpoint->folder;
     Arena *arena = folder->arena;
     Neighbour *config = open_config(folder);
-    Map *files = NEW(arena, Map);
-    map_set(arena, files, CONFIG, config);
     Supplied *supplied = NEW(arena, Supplied);
     *supplied = (Supplied){.label = arena_printf(arena, "config=%s", option_of(folder)),
                            .family = checkpoint->model.family,
-                           .evidence = {.neighbours = files},
+                           .evidence = {.neighbours = config_alone(arena, config)},
                            .settings = object_container(arena, OBJECT_DICT),
                            .stands_in = family_is_hugging_face(checkpoint->model.family)};
     if (!supplied->stands_in)

@@ -20,7 +20,7 @@ typedef struct Supplied {
 /* Opens the file that config= names, and returns its path among the folder's neighbours. */
 const char *supplied_path(Folder *folder);
 
-/* Each does nothing without config=, and refuses a file that cannot be read. */
+/* The next three do nothing without config=, and refuse a file that cannot be read. */
 
 /* Makes the file the folder's config.json. */
 void supplied_stand_in(Folder *folder);

@@ -5,7 +5,7 @@ typedef struct {
     const void *set;
     uint64_t digest; /* of the CRCs of its pieces */
     bool has_crcs;
-} Fingerprint;
+} ShardDigest;
 
 /* Biases and norms start out equal everywhere, so only matrices count. */
 static bool is_matrix_piece(const Param *param)
@@ -14,40 +14,40 @@ static bool is_matrix_piece(const Param *param)
            param->value.whole->shape.axes > 1;
 }
 
-static void add_piece(Fingerprint *print, const Tensor *piece)
+static void add_piece(ShardDigest *shard, const Tensor *piece)
 {
     uint32_t crc = 0;
-    print->has_crcs &= piece && shape_elements(piece->shape) && recipe_known_crc(piece->storage->data, &crc);
-    if (!print->has_crcs)
+    shard->has_crcs &= piece && shape_elements(piece->shape) && recipe_known_crc(piece->storage->data, &crc);
+    if (!shard->has_crcs)
         return;
-    const uint64_t state[] = {print->digest, crc, (uint64_t)piece->offset, recipe_size(piece->storage->data)};
-    print->digest = hash_bytes(state, sizeof state);
+    const uint64_t state[] = {shard->digest, crc, (uint64_t)piece->offset, recipe_size(piece->storage->data)};
+    shard->digest = hash_bytes(state, sizeof state);
 }
 
 void model_doubt_twins(Arena *arena, const Model *model, bool across_sets, Doubts *doubts)
 {
     Arena *scratch = arena_child(arena);
-    VECTOR(Fingerprint *) prints = {0};
+    VECTOR(ShardDigest *) shards = {0};
     Map by_file = {0};
     FOR_EACH(entry, model->params) {
         const Param *param = *entry;
         for (int rank = 0; is_matrix_piece(param) && rank < param->ranks; rank++) {
-            Fingerprint *print = map_get(&by_file, param->files[rank]);
-            if (!print) {
-                print = NEW(scratch, Fingerprint);
-                *print =
-                    (Fingerprint){param->files[rank], across_sets ? NULL : param->files, .has_crcs = true};
-                map_set(scratch, &by_file, print->file, print);
-                PUSH(scratch, prints, print);
+            ShardDigest *shard = map_get(&by_file, param->files[rank]);
+            if (!shard) {
+                shard = NEW(scratch, ShardDigest);
+                *shard =
+                    (ShardDigest){param->files[rank], across_sets ? NULL : param->files, .has_crcs = true};
+                map_set(scratch, &by_file, shard->file, shard);
+                PUSH(scratch, shards, shard);
             }
-            add_piece(print, object_as_tensor(param->stored[rank]));
+            add_piece(shard, object_as_tensor(param->stored[rank]));
         }
     }
 
     Map by_digest = {0};
-    FOR_EACH(entry, prints) {
+    FOR_EACH(entry, shards) {
         const uint64_t key[] = {(*entry)->digest, (uintptr_t)(*entry)->set};
-        Fingerprint **first = (Fingerprint **)map_place(scratch, &by_digest, key, sizeof key);
+        ShardDigest **first = (ShardDigest **)map_place(scratch, &by_digest, key, sizeof key);
         if (*first && (*entry)->has_crcs) {
             doubts_add(
                 arena, doubts,

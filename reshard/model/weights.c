@@ -11,17 +11,17 @@ typedef struct {
     int64_t offset;
     Shape shape;
     int64_t stride[MAX_AXES];
-} ViewKey;
+} ElementsKey;
 
-/* Most storages hold one entry, so only further ones need a ViewKey. */
+/* Most storages hold one entry, so only further ones need a ElementsKey. */
 typedef struct Storages {
     Map first;  /* by the address of the storage */
-    Map others; /* by ViewKey */
+    Map others; /* by ElementsKey */
 } Storages;
 
-static ViewKey view_key(const Tensor *tensor)
+static ElementsKey elements_key(const Tensor *tensor)
 {
-    ViewKey key = {tensor->storage, tensor->dtype, tensor->offset, {.axes = tensor->shape->axes}, {0}};
+    ElementsKey key = {tensor->storage, tensor->dtype, tensor->offset, {.axes = tensor->shape->axes}, {0}};
     for (int64_t axis = 0; axis < tensor->shape->axes; axis++) {
         key.shape.size[axis] = tensor->shape->size[axis];
         key.stride[axis] = tensor->shape->size[axis] > 1 ? tensor->stride[axis] : 0;
@@ -29,10 +29,10 @@ static ViewKey view_key(const Tensor *tensor)
     return key;
 }
 
-static bool same_view(const Tensor *tensor, const Object *other)
+static bool same_elements(const Tensor *tensor, const Object *other)
 {
-    ViewKey first = view_key(tensor);
-    ViewKey second = view_key(object_as_tensor(other));
+    ElementsKey first = elements_key(tensor);
+    ElementsKey second = elements_key(object_as_tensor(other));
     return !memcmp(&first, &second, sizeof first);
 }
 
@@ -44,9 +44,9 @@ bool model_uses_storage(const Model *model, const Object *storage)
 Param *model_entry_of(const Model *model, const Tensor *tensor)
 {
     Param *first = model->storages ? map_get_at(&model->storages->first, tensor->storage) : NULL;
-    if (!first || same_view(tensor, first->stored[0]))
+    if (!first || same_elements(tensor, first->stored[0]))
         return first;
-    ViewKey key = view_key(tensor);
+    ElementsKey key = elements_key(tensor);
     return map_find(&model->storages->others, &key, sizeof key);
 }
 
@@ -60,11 +60,11 @@ static void find_tie(Arena *arena, Model *model, Param *param)
     Param *earlier = model_entry_of(model, tensor);
     if (earlier) {
         for (int rank = 1; rank < param->ranks; rank++)
-            if (!same_view(object_as_tensor(param->stored[rank]), earlier->stored[rank]))
+            if (!same_elements(object_as_tensor(param->stored[rank]), earlier->stored[rank]))
                 return;
         param_tie(arena, param, earlier);
     } else if (model_uses_storage(model, tensor->storage)) {
-        ViewKey key = view_key(tensor);
+        ElementsKey key = elements_key(tensor);
         *map_place(arena, &model->storages->others, &key, sizeof key) = param;
     } else {
         map_set_at(arena, &model->storages->first, tensor->storage, param);
@@ -150,7 +150,7 @@ static void add_dict(Collector *collector, const char *prefix, Object *const *di
     Arena *arena = collector->arena;
     ShardSet *set = collector->set;
     if (map_get_at(&set->weights, dicts[0]) || collector->depth == MAX_NEST)
-        refuse("%s: the dicts of weights repeat or nest too deeply at %s", collector->set->names[0], prefix);
+        refuse("%s: the dicts of weights repeat or nest too deeply at %s", set->names[0], prefix);
     for (int rank = 0; rank < set->ranks; rank++) {
         check_same_keys(collector, prefix, dicts, rank);
         map_set_at(arena, &set->weights, dicts[rank], set);
@@ -159,8 +159,7 @@ static void add_dict(Collector *collector, const char *prefix, Object *const *di
     FOR_EACH(member, dicts[0]->members) {
         const char *name = join_name(arena, prefix, member->key);
         if (!object_text(member->key))
-            refuse("%s: the key of %s is not a string, so this is no state dict", collector->set->names[0],
-                   name);
+            refuse("%s: the key of %s is not a string, so this is no state dict", set->names[0], name);
         Object **stored = NEW_ARRAY(arena, Object *, (size_t)set->ranks);
         for (int rank = 0; rank < set->ranks; rank++)
             stored[rank] = object_find(dicts[rank], member->key);

@@ -4,9 +4,6 @@
 #include "reshard/model/join.h"
 #include "reshard/model/wrappers.h"
 #include "reshard/pass/canonical.h"
-#include "reshard/pass/pass.h"
-
-static const char CONFIG[] = "config.json";
 
 bool model_is_wrapped(Arena *arena, const Model *model)
 {
@@ -86,11 +83,9 @@ static void add_params(Arena *arena, const Model *source, Model *model, Strings 
 /* transformers loads a model in the type that config.json names, whatever its files hold. */
 static void add_config(Arena *arena, Model *model, const Description *description, const View *view)
 {
-    Map *files = NEW(arena, Map);
     Neighbour *config = NEW(arena, Neighbour);
     *config = (Neighbour){.exists = true, .content = object_clone(arena, description->config->content, NULL)};
-    map_set(arena, files, CONFIG, config);
-    model->evidence.neighbours = files;
+    model->evidence.neighbours = config_alone(arena, config);
 
     const DType *dtype = view->dtype ? view->dtype : model_main_type(model);
     if (!dtype || object_get(config->content, "quantization_config"))
