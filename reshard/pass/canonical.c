@@ -162,8 +162,7 @@ const Model *pass_canonical(Arena *arena, Arena *scratch, const Model *source, c
 
 void check_complete(Arena *arena, const Model *source)
 {
-    Doubts ignored = {0};
-    Conversion conversion = begin(arena, source, "hf", &ignored);
+    Conversion conversion = begin(arena, source, "hf", NEW(arena, Doubts));
     expect_tensors(&conversion);
     Model named = *source;
     model_clear(&named);
@@ -189,7 +188,6 @@ void check_complete(Arena *arena, const Model *source)
 
 const Model *pass_canonical_tensors(Arena *arena, const Model *source, const char *as)
 {
-    Doubts ignored = {0};
-    Conversion conversion = begin(arena, source, as, &ignored);
+    Conversion conversion = begin(arena, source, as, NEW(arena, Doubts));
     return read_tensors(&conversion);
 }

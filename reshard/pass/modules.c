@@ -6,12 +6,10 @@
 static bool has_stacked_experts(const Model *model)
 {
     FOR_EACH(rule, model->family->names)
-        FOR_EACH(param, model->params) {
-            if (!rule->read_only || !name_stacks_experts(rule))
-                break;
-            if (pattern_match(rule->name, (*param)->name, NULL))
-                return true;
-        }
+        if (rule->read_only && name_stacks_experts(rule))
+            FOR_EACH(param, model->params)
+                if (pattern_match(rule->name, (*param)->name, NULL))
+                    return true;
     return false;
 }
 
@@ -60,9 +58,8 @@ void take_language_model(Arena *arena, Model *model, const Family *any, Strings 
 
     NameMap names = name_map_of(arena, object_get(listed, "names"));
     Model whole = *model;
-    Params all = model->params;
     model_clear(model);
-    FOR_EACH(entry, all) {
+    FOR_EACH(entry, whole.params) {
         const char *name = names_rename(arena, &names, &facts, &whole, *entry);
         Param *param = name ? model_add(arena, model, name, (*entry)->files, 1) : NULL;
         if (param) {
@@ -73,5 +70,5 @@ void take_language_model(Arena *arena, Model *model, const Family *any, Strings 
     model_collect_evidence(arena, model);
     PUSH(arena, *notices,
          arena_printf(arena, "%s: this view has the language model alone, and leaves out %zu other tensors",
-                      model->label, all.count - model->params.count));
+                      model->label, whole.params.count - model->params.count));
 }

@@ -47,7 +47,8 @@ static bool find_held(Arena *scratch, const Model *model, const NameRule *rule, 
     return true;
 }
 
-/* Between the two names of a tensor of multi-token prediction. Any other name stays. */
+/* Translates the name of a tensor of multi-token prediction, from its stored name if `is_stored` and else to
+ * it. Any other name stays. */
 static const char *rename_extra(Arena *arena, const NameMap *map, Facts *facts, const char *name,
                                 bool is_stored)
 {
@@ -138,7 +139,8 @@ static const Logical *take_rows(const Splitting *splitting, const Logical *tenso
     return tensor;
 }
 
-/* A second tensor for the same one, as a tied head may be, must be a copy. */
+/* Gives a held param its values. If a second tensor holds it too, as a tied head may, the two are replicas.
+ */
 static void fill(const Splitting *splitting, const Model *from, size_t which)
 {
     Arena *arena = splitting->facts->arena;
@@ -192,8 +194,8 @@ static bool split_one(Arena *scratch, Splitting splitting, Match match, const Mo
     return true;
 }
 
-/* Unless `copies` is NULL, a tensor that repeats another beside a layer goes there, so that the original
- * comes first. */
+/* Returns whether the map has an entry for the param. Unless `copies` is NULL, one that is a layer's copy of
+ * another tensor is only added there, to be split after the original. */
 static bool split(Arena *scratch, const NameMap *map, Facts *facts, const Model *from, Param *param,
                   Model *to, Params *copies)
 {
@@ -244,9 +246,9 @@ typedef struct {
     Model *to;
 } Fuser;
 
-/* Whether the rule's entry is written, starting with this param. */
-static bool starts_with(const Fuser *fuser, const NameRule *rule, const Param *param, Match *match,
-                        Param *held[MAX_FUSED])
+/* Whether the rule's entry is written, with this param as the first that it holds. If so, fills `held`. */
+static bool is_first_held(const Fuser *fuser, const NameRule *rule, const Param *param, Match *match,
+                          Param *held[MAX_FUSED])
 {
     if (!rule->holds.count || rule->read_only || rule->is_blank || rule->is_extra_layer ||
         !pattern_match(rule->beside ? rule->beside : rule->holds.items[0], param->name, match) ||
@@ -351,7 +353,7 @@ static void add_fused(const Fuser *fuser, const NameRule *rule, const Param *fir
     Arena *arena = fuser->facts->arena;
     Param *held[MAX_FUSED];
     Match match;
-    if (!rule->name || !starts_with(fuser, rule, first, &match, held) ||
+    if (!rule->name || !is_first_held(fuser, rule, first, &match, held) ||
         (name_stacks_experts(rule) && match_number(&match, "expert")))
         return;
     Param *param = add_renamed(fuser, held[0], arena_strdup(arena, stored_name(fuser, rule->name, &match)));
@@ -376,7 +378,8 @@ static const NameRule **choose_rules(const Fuser *fuser, Arena *arena, const Nam
         Param *held[MAX_FUSED];
         Match match;
         FOR_EACH(rule, *map)
-            if (!chosen[(*param)->index] && !rule->is_copy && starts_with(fuser, rule, *param, &match, held))
+            if (!chosen[(*param)->index] && !rule->is_copy &&
+                is_first_held(fuser, rule, *param, &match, held))
                 for (size_t i = 0; i < rule->holds.count; i++)
                     chosen[held[i]->index] = rule;
         arena_clear(fuser->scratch);
@@ -415,7 +418,7 @@ const char *names_rename(Arena *arena, const NameMap *map, Facts *facts, const M
     Param *held[MAX_FUSED];
     Match match;
     FOR_EACH(rule, *map)
-        if (starts_with(&fuser, rule, param, &match, held))
+        if (is_first_held(&fuser, rule, param, &match, held))
             return rule->name ? pattern_fill(arena, rule->name, &match) : NULL;
     return param->name;
 }

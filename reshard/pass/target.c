@@ -24,7 +24,7 @@ static const Object *setting_of(const Model *canonical, const char *name)
     return counts ? object_get(canonical->settings, name) : NULL;
 }
 
-/* To lack a part of the model counts for more than to fix another value. */
+/* A tensor or setting that the variant lacks counts twice; a setting that it fixes at another value, once. */
 static size_t count_differences(Arena *arena, const Family *variant, const Model *canonical)
 {
     const Architecture *architecture = &variant->architecture;
@@ -58,9 +58,9 @@ static int compare_choices(const void *left, const void *right)
     return a->variant < b->variant ? -1 : 1;
 }
 
-/* The architecture that differs least from the model's; of several, that of config= if the target has model
- * types, and the source's own if it is to name one itself; or else the nearest to the base. If it differs at
- * all, reading its settings back shows in what. */
+/* The target's variant that differs least from the model. A tie goes to the architecture of config= if the
+ * target has model types, or to the source's if the target "keeps_architecture"; and then to the one nearest
+ * to the base. check_read_back() later names any difference. */
 static const Family *choose_target(Arena *arena, const Catalog *catalog, const Model *canonical,
                                    const char *as)
 {
