@@ -38,7 +38,7 @@ static const Codec q4_k_codec = BLOCKS("q4_k", KERNEL_Q4_K, 256, 12, "q5_0");
 static const Codec q5_k_codec = BLOCKS("q5_k", KERNEL_Q5_K, 256, 13, "q5_1");
 const Codec q6_k_codec = BLOCKS("q6_k", KERNEL_Q6_K, 256, 14, "q8_0");
 
-/* A mix of those, which the target's rules file gives. */
+/* A mix of the types above; the target's rules file says which tensor gets which. */
 const Codec q4_k_m_codec = {.name = "q4_k_m", .use = CODEC_FOR_GGUF};
 
 const Codec *codec_of_gguf_type(const char *name)

@@ -9,7 +9,7 @@ typedef struct {
     const Logical *scales; /* NULL if they are among the values */
 } Encoded;
 
-/* What the view adds to the codec's name. */
+/* What a codec needs to know of the view. */
 typedef struct {
     int bits, groups;
     bool extra_grouping;
@@ -17,7 +17,7 @@ typedef struct {
     int64_t group_size; /* in place of the codec's `block` of columns, unless 0 */
 } CodecOptions;
 
-/* The files that have a place for it. */
+/* Which writers accept it. */
 typedef enum { CODEC_FOR_SHARDS, CODEC_FOR_HF, CODEC_FOR_GGUF } CodecUse;
 
 typedef struct Codec Codec;
@@ -38,7 +38,8 @@ struct Codec {
     uint32_t gguf_type;
     const char *fallback; /* the type for rows that make no whole blocks; NULL for float16 */
 
-    /* Why it cannot encode a matrix of this shape, and the way out; NULL if it can. May itself be NULL. */
+    /* Why it cannot encode a matrix of this shape, and the option that fixes that; NULL if it can. May itself
+     * be NULL. */
     const char *(*problem)(Arena *arena, const Shape *shape, const CodecOptions *options);
 
     /* `label` names the matrix if a read fails. */

@@ -150,20 +150,13 @@ Object *flat_object(Arena *arena, const Recipe *bytes, const DType *dtype)
     return object_tensor(arena, object_storage(arena, dtype, bytes), &shape);
 }
 
-typedef struct {
-    Logical logical;
-    const Logical *range;
-} FlatView;
-
-static const Recipe *select_view(Arena *arena, const Logical *self, const Box *box)
+static const Recipe *select_reshaped(Arena *arena, const Logical *self, const Box *box)
 {
-    return logical_select(arena, logical_reshape(arena, ((const FlatView *)self)->range, &self->shape), box);
+    return logical_select(arena, logical_reshape(arena, logical_inner(self), &self->shape), box);
 }
 
 const Logical *flat_view(Arena *arena, const Logical *vector, int64_t start, const Shape *shape)
 {
-    FlatView *view = NEW(arena, FlatView);
-    *view = (FlatView){{select_view, vector->dtype, *shape},
-                       logical_narrow(arena, vector, 0, start, shape_elements(shape))};
-    return &view->logical;
+    return logical_wrap(arena, (Logical){select_reshaped, vector->dtype, *shape},
+                        logical_narrow(arena, vector, 0, start, shape_elements(shape)));
 }

@@ -30,6 +30,25 @@ Object *logical_object(Arena *arena, const Logical *tensor)
                          &tensor->shape);
 }
 
+/* ---- Tensors made from one other ---- */
+
+typedef struct {
+    Logical logical;
+    const Logical *inner;
+} Wrapped;
+
+const Logical *logical_wrap(Arena *arena, Logical logical, const Logical *inner)
+{
+    Wrapped *wrapped = NEW(arena, Wrapped);
+    *wrapped = (Wrapped){logical, inner};
+    return &wrapped->logical;
+}
+
+const Logical *logical_inner(const Logical *self)
+{
+    return ((const Wrapped *)self)->inner;
+}
+
 /* ---- Zeros ---- */
 
 static const Recipe *select_zeros(Arena *arena, const Logical *self, const Box *box)

@@ -1,6 +1,7 @@
 /* A logical tensor is a lazy expression with a type, a shape and one operation: select a box of it.
- * What it is made of (rank slices, flat ranges that end mid-row, a sum, a transpose) is its own affair, so
- * there is no merge path and no split path. Immutable; any thread may select, into an arena of its own.
+ * What it is made of (rank slices, flat ranges that end mid-row, a sum, a transpose) is hidden from its
+ * users, so there is no merge path and no split path. Immutable; any thread may select, into an arena of its
+ * own.
  */
 #pragma once
 
@@ -19,6 +20,10 @@ struct Logical {
     const DType *dtype;
     Shape shape;
 };
+
+/* For a kind of tensor that keeps only the one that it is made from. Its `select` calls logical_inner(). */
+const Logical *logical_wrap(Arena *arena, Logical logical, const Logical *inner);
+const Logical *logical_inner(const Logical *self);
 
 /* The axes of a matrix. */
 enum { ROWS, COLUMNS };

@@ -77,14 +77,9 @@ const Logical *logical_rescale(Arena *arena, const Logical *matrix, int64_t axis
 
 /* ---- Casting ---- */
 
-typedef struct {
-    Logical logical;
-    const Logical *tensor;
-} Retyped;
-
 static const Recipe *select_retyped(Arena *arena, const Logical *self, const Box *box)
 {
-    const Logical *tensor = ((const Retyped *)self)->tensor;
+    const Logical *tensor = logical_inner(self);
     return recipe_cast(arena, logical_select(arena, tensor, box), tensor->dtype, self->dtype);
 }
 
@@ -92,7 +87,5 @@ const Logical *logical_as_type(Arena *arena, const Logical *tensor, const DType 
 {
     if (tensor->dtype == dtype)
         return tensor;
-    Retyped *retyped = NEW(arena, Retyped);
-    *retyped = (Retyped){{select_retyped, dtype, tensor->shape}, tensor};
-    return &retyped->logical;
+    return logical_wrap(arena, (Logical){select_retyped, dtype, tensor->shape}, tensor);
 }

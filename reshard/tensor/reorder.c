@@ -4,15 +4,10 @@
 
 /* ---- Transposing ---- */
 
-typedef struct {
-    Logical logical;
-    const Logical *matrix;
-} Transposed;
-
 static const Recipe *select_transposed(Arena *arena, const Logical *self, const Box *box)
 {
     Box flipped = {{box->start[1], box->start[0]}, {2, {box->shape.size[1], box->shape.size[0]}}};
-    const Recipe *bytes = logical_select(arena, ((const Transposed *)self)->matrix, &flipped);
+    const Recipe *bytes = logical_select(arena, logical_inner(self), &flipped);
     return recipe_transpose(arena, bytes, 1, (uint64_t)flipped.shape.size[0], (uint64_t)flipped.shape.size[1],
                             self->dtype->size);
 }
@@ -22,11 +17,9 @@ const Logical *logical_transpose(Arena *arena, const Logical *tensor)
     if (tensor->shape.axes != 2)
         return tensor;
     if (tensor->select == select_transposed)
-        return ((const Transposed *)tensor)->matrix;
-    Transposed *transposed = NEW(arena, Transposed);
-    *transposed = (Transposed){
-        {select_transposed, tensor->dtype, {2, {tensor->shape.size[1], tensor->shape.size[0]}}}, tensor};
-    return &transposed->logical;
+        return logical_inner(tensor);
+    Shape shape = {2, {tensor->shape.size[COLUMNS], tensor->shape.size[ROWS]}};
+    return logical_wrap(arena, (Logical){select_transposed, tensor->dtype, shape}, tensor);
 }
 
 /* ---- Regrouping rows ---- */

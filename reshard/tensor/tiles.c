@@ -130,11 +130,6 @@ const Logical *logical_item(Arena *arena, const Logical *stack, int64_t index)
 }
 
 /* A stack of one. */
-typedef struct {
-    Logical logical;
-    const Logical *item;
-} Raised;
-
 static const Recipe *select_raised(Arena *arena, const Logical *self, const Box *box)
 {
     Box within = {.shape.axes = box->shape.axes - 1};
@@ -142,7 +137,7 @@ static const Recipe *select_raised(Arena *arena, const Logical *self, const Box 
         within.start[axis - 1] = box->start[axis];
         within.shape.size[axis - 1] = box->shape.size[axis];
     }
-    return logical_select(arena, ((const Raised *)self)->item, &within);
+    return logical_select(arena, logical_inner(self), &within);
 }
 
 const Logical *logical_stack(Arena *arena, const Logical *const *items, size_t count)
@@ -152,10 +147,9 @@ const Logical *logical_stack(Arena *arena, const Logical *const *items, size_t c
         const Shape *shape = &items[i]->shape;
         if (shape->axes == MAX_AXES)
             refuse("tensors of shape %s have too many axes to be stacked", shape_text(arena, shape));
-        Raised *raised = NEW(arena, Raised);
-        *raised = (Raised){{select_raised, items[i]->dtype, {shape->axes + 1, {1}}}, items[i]};
-        memcpy(raised->logical.shape.size + 1, shape->size, (size_t)shape->axes * sizeof *shape->size);
-        parts[i] = &raised->logical;
+        Logical raised = {select_raised, items[i]->dtype, {shape->axes + 1, {1}}};
+        memcpy(raised.shape.size + 1, shape->size, (size_t)shape->axes * sizeof *shape->size);
+        parts[i] = logical_wrap(arena, raised, items[i]);
     }
     return logical_join(arena, parts, count, 0);
 }
