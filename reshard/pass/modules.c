@@ -27,14 +27,24 @@ const Model *pass_unstack_experts(Arena *arena, const Model *source)
     return model;
 }
 
+/* A fact may hold any text, so the rules parser has not checked it. */
+static const char *checked_pattern(const Object *value)
+{
+    const char *pattern = object_text(value);
+    if (pattern && pattern_problem(pattern))
+        refuse("\"%s\" in the fact `$language_models` is not a pattern: %s; fix that in rules=FILE", pattern,
+               pattern_problem(pattern));
+    return pattern;
+}
+
 /* `renames` maps patterns of names to those that they get. All other tensors are left out. */
 static NameMap name_map_of(Arena *arena, const Object *renames)
 {
     NameMap map = {0};
     for (size_t i = 0; i <= renames->members.count; i++) {
         const Member *rename = i < renames->members.count ? &renames->members.items[i] : NULL;
-        NameRule rule = {.name = rename ? object_text(rename->value) : NULL};
-        PUSH(arena, rule.holds, rename ? object_text(rename->key) : "*");
+        NameRule rule = {.name = rename ? checked_pattern(rename->value) : NULL};
+        PUSH(arena, rule.holds, rename ? checked_pattern(rename->key) : "*");
         PUSH(arena, map, rule);
     }
     return map;

@@ -1,5 +1,6 @@
 """as=gguf, judged by llama.cpp: its logits against transformers', and llama-quantize's tensors."""
 
+import json
 import mmap
 import re
 import shutil
@@ -92,6 +93,15 @@ def test_a_multimodal_gemma_gives_its_language_model(ckptfs, tmp_path):
     mount = ckptfs.mount(tmp_path, **GGUF, strict="on")
     assert_computes_alike(mount / "model.gguf", tmp_path, model)
     assert "language model alone" in mount.log()
+
+
+@pytest.mark.parametrize("names", [{"model.*": "(model.*"}, {"model.layers.{n": "x"}], ids=["new name", "old name"])
+def test_a_mistyped_pattern_of_a_language_model_is_refused(ckptfs, tmp_path, names):
+    source = tiny.save(tmp_path / "source", "llama")
+    edit_json(source / "config.json", model_type="mine", text_config=tiny.read_json(source / "config.json"))
+    rules = tmp_path / "rules.json"
+    rules.write_text(json.dumps({"facts": {"$language_models": {"mine": {"names": names}}}}))
+    ckptfs.refuses(source, "$language_models", "is not a pattern", **GGUF, rules=rules)
 
 
 def test_gemma_as_it_was_published(ckptfs, tmp_path):
