@@ -88,7 +88,7 @@ void checkpoint_nominate(Checkpoint *checkpoint)
     size_t best = 0;
     FOR_EACH(family, families) {
         size_t score =
-            2 * checkpoint_count_covered(checkpoint, *family) + !strcmp((*family)->layout, "ranks");
+            2 * checkpoint_count_covered(checkpoint, *family) + family_has_layout(*family, "ranks");
         if (score > best)
             checkpoint->nominees.count = 0;
         if (score >= best) {

@@ -11,7 +11,7 @@ static bool matches_a_tensor(const Rule *rule, const Model *model)
     return false;
 }
 
-/* A slip in the user's file leaves the built-in rules in charge, and they may be what it was to correct. */
+/* After a typo in the user's file the built-in rules apply, and those may be what the user meant to fix. */
 static void doubt_users_rules(Checkpoint *checkpoint)
 {
     Folder *folder = checkpoint->folder;

@@ -26,7 +26,7 @@ bool model_has_own_names(const Model *model)
     if (family_is_hugging_face(family))
         return !family_has_name_map(family);
     bool takes_any =
-        !strcmp(family->layout, "ranks") && (!family->detect || family->detect->kind == EXPR_CONSTANT);
+        family_has_layout(family, "ranks") && (!family->detect || family->detect->kind == EXPR_CONSTANT);
     return takes_any && !name_map_fits(family, model);
 }
 

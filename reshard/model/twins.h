@@ -1,4 +1,4 @@
-/* Finding a shard that is a copy of another, as a slip in copying a checkpoint leaves it. */
+/* Finding a shard that is a copy of another, which a mistake in copying a checkpoint can cause. */
 #pragma once
 
 #include "reshard/base/doubts.h"

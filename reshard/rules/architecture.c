@@ -55,8 +55,8 @@ static Object *list_tensors(const Parser *parser)
     return all;
 }
 
-/* It replaces the one of its name. A new one for the layers follows theirs, so that each layer's stay
- * together. */
+/* Replaces the tensor of that name, or adds it. A new tensor of the layers goes right after the last such
+ * one, so that each layer's tensors stay together. */
 static void put_tensor(Arena *arena, CanonicalRules *tensors, CanonicalRule tensor)
 {
     const CanonicalRule *old = canonical_named(tensors, tensor.name);
@@ -79,7 +79,7 @@ static void put_tensor(Arena *arena, CanonicalRules *tensors, CanonicalRule tens
     tensors->items[place] = tensor;
 }
 
-/* Otherwise it only gives names, or a further condition, to a tensor of its base. */
+/* If not, the entry only adds names or a further condition to a tensor of its base. */
 static bool describes_tensor(const Object *json)
 {
     FOR_EACH(member, json->members)
@@ -107,7 +107,7 @@ static CanonicalRule read_tensor(Parser *parser, const char *name, const Object 
     return tensor;
 }
 
-/* `known` has those of the files before this one in a lineage. */
+/* `known` has the tensors of the files before this one in a lineage. */
 static Canonical *read_canonical(Parser *parser, const CanonicalRules *known)
 {
     Canonical *canonical = NEW(parser->arena, Canonical);
@@ -124,7 +124,7 @@ static Canonical *read_canonical(Parser *parser, const CanonicalRules *known)
     return canonical;
 }
 
-/* Those of the lineage's last file. */
+/* The canonical tensors of the lineage's last file, with those that it inherits. */
 static const CanonicalRules *collect_tensors(Parser *parser, const RulesFiles *lineage)
 {
     const RulesFile *last = lineage->items[lineage->count - 1];
@@ -320,7 +320,7 @@ void architecture_check(const Parser *parser)
                       parser->frameworks);
 }
 
-/* A later file may say otherwise when a setting matters. */
+/* A later file may replace the condition under which a setting matters. */
 static void read_matters(Parser *parser, const Object *matters, bool is_added)
 {
     Architecture *architecture = &parser->family->architecture;

@@ -54,8 +54,8 @@ typedef struct {
 const SettingRule *architecture_setting(const Architecture *architecture, const char *name);
 const CanonicalRule *canonical_named(const CanonicalRules *tensors, const char *name);
 
-/* Whether the model of these facts has what an added setting stands for. If not, it is as if it had no such
- * setting. */
+/* Whether the base architecture lacks this setting, and it matters to the model of these facts. An added
+ * setting that does not matter counts as absent. */
 static inline bool setting_is_on(const SettingRule *setting, Facts *facts)
 {
     return setting->is_added && value_is_true(facts_evaluate(facts, setting->matters));

@@ -22,7 +22,7 @@ static Families read_families(Arena *arena, const FamilyList *list)
     return families;
 }
 
-/* ---- A user's file, whose mistakes must show now ---- */
+/* ---- A user's file, whose mistakes are reported at start-up ---- */
 
 static void add_users_architecture(RulesLoader *loader, const RulesFile *file)
 {
@@ -39,7 +39,7 @@ static void read_all_variants(const FamilyList *list)
             variant_family(variant);
 }
 
-/* A fact that only other families define is null, but one that none defines is a slip. */
+/* A fact that only other families define is null, but one that none defines is a mistake. */
 static void check_fact_uses(const RulesLoader *loader)
 {
     FOR_EACH(use, loader->uses)
@@ -112,7 +112,7 @@ static void add_considered(RulesLoader *loader, Catalog *catalog, FamilyLists *l
 static void add_file_names(Arena *arena, Catalog *catalog, const FamilyLists *lists)
 {
     FOR_EACH(files, lists->considered)
-        if (!strcmp((*files)->outline->layout, "ranks"))
+        if (family_has_layout((*files)->outline, "ranks"))
             FOR_EACH(pattern, (*files)->outline->shards)
                 add_new(arena, &catalog->shards, *pattern);
     FOR_EACH(files, lists->families) {
@@ -210,7 +210,7 @@ Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *la
     Families families = {0};
     FOR_EACH(files, catalog->lists->considered) {
         const Family *outline = (*files)->outline;
-        if ((!layout || !strcmp(outline->layout, layout)) &&
+        if ((!layout || family_has_layout(outline, layout)) &&
             (!shards || strings_contain(&outline->shards, shards)))
             PUSH(arena, families, family_read(*files));
     }

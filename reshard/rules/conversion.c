@@ -1,7 +1,7 @@
 /* Reading the "convert" section. */
 #include "reshard/rules/parser.h"
 
-static void section_released_settings(Parser *parser, Object *value, void *field)
+static void section_settings(Parser *parser, Object *value, void *field)
 {
     Architecture *architecture = field;
     FOR_EACH(member, read_object(parser, value, NULL)->members)
@@ -64,7 +64,7 @@ static void section_as(Parser *parser, Object *value, void *field)
 void section_convert(Parser *parser, Object *value, void *field)
 {
     static const Section sections[] = {
-        {"traits", section_released_settings, FIELD(architecture)},
+        {"traits", section_settings, FIELD(architecture)},
         {"parts", section_canonical_tensors, FIELD(architecture)},
         {"names", section_names, FIELD(names)},
         {"require", section_checks, FIELD(allowed.require)},

@@ -8,7 +8,7 @@ typedef struct {
     const char *configuration;
     Assignments only; /* the one value that each may have */
     Strings known;    /* read by facts, or harmless: lines of names, and of prefixes that end in `*` */
-    Strings unknown;  /* likewise: those of no later list either, whatever that says */
+    Strings unknown;  /* likewise: keys that stay unknown even if a later list has them */
 } KeyList;
 
 /* Which sources can be converted without losing a setting. */
@@ -16,7 +16,7 @@ typedef struct {
     Checks require;
     Assignments configurations; /* where a source keeps its settings, by name */
     VECTOR(KeyList) lists;      /* the first that has a key decides */
-    Assignments unmapped;       /* keys that a condition judges instead: whether the source's would be lost */
+    Assignments unmapped;       /* by key, a condition that says whether its value would be lost */
 } AllowList;
 
 /* The files of a family that as= can name. */

@@ -26,7 +26,7 @@ typedef struct {
 
 /* Reads it on first use, since a mount needs few of them. Any thread may call it. */
 const Family *variant_family(const Variant *variant);
-/* That of its architecture, without reading it. */
+/* Its architecture's `distance`, without reading the variant. */
 size_t variant_distance(const Variant *variant);
 
 struct Family {

@@ -76,7 +76,7 @@ static Object *call_assume(Facts *facts, Object **arguments)
     return arguments[0];
 }
 
-/* A framework's default stands for a key that a configuration leaves out, and for no more. */
+/* A framework's default is certain if a configuration leaves the key out, and assumed if there is none. */
 static Object *call_absent(Facts *facts, Object **arguments)
 {
     if (!arguments[0])

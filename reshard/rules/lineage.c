@@ -6,7 +6,7 @@ RulesFile *rules_file_parse(Arena *arena, const char *name, const char *text, si
 {
     RulesFile *file = NEW(arena, RulesFile);
     file->name = name;
-    file->phrases = NEW(arena, Map);
+    file->parsed = NEW(arena, Map);
     file->mentions = NEW(arena, Map);
     file->read_keys = NEW(arena, Strings);
     file->root = json_read(arena, text, size, name);

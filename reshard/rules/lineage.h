@@ -23,7 +23,7 @@ void lineage_add(Arena *arena, const RulesFiles *known, const RulesFile *file, R
 
 /* Refuses unknown sections in the parser's file, which is an architecture's. */
 void architecture_check(const Parser *parser);
-/* How many it extends, and how many settings it adds to the base. */
+/* The number of architectures that it extends, plus that of the settings that it adds to the base. */
 size_t architecture_distance(const RulesFiles *lineage);
 /* Adds an architecture, given with its bases before it, to the parser's family. */
 void architecture_read(Parser *parser, const RulesFiles *lineage);

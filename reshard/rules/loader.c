@@ -29,8 +29,8 @@ Parser loader_parser(RulesLoader *loader, Family *family, const RulesFile *file)
 
 /* ---- One family with one architecture ---- */
 
-/* The first file of a lineage to have this key, which is its last; or NULL. */
-static const RulesFile *first_with(const RulesFiles *lineage, const char *key)
+/* The last file of the lineage that has this key, since that one overrides the others; or NULL. */
+static const RulesFile *last_with(const RulesFiles *lineage, const char *key)
 {
     for (size_t i = lineage->count; i-- > 0;)
         if (object_get(lineage->items[i]->root, key))
@@ -40,7 +40,7 @@ static const RulesFile *first_with(const RulesFiles *lineage, const char *key)
 
 static Framework framework_of(RulesLoader *loader, const RulesFiles *lineage)
 {
-    Parser parser = loader_parser(loader, NULL, first_with(lineage, "framework"));
+    Parser parser = loader_parser(loader, NULL, last_with(lineage, "framework"));
     if (!parser.file)
         return (Framework){0};
     const Object *json = read_object(&parser, object_get(parser.file->root, "framework"),
@@ -102,7 +102,7 @@ static Family *read_lineage(const FamilyFiles *files)
     family->name = file->defines;
     family->framework = framework_of(loader, lineage);
     family->detect = read_expr(&parser, object_get(file->root, "detect"));
-    const RulesFile *named_by = first_with(lineage, "architecture");
+    const RulesFile *named_by = last_with(lineage, "architecture");
     bool has_architecture = !architecture->count;
     for (size_t i = lineage->count; i-- > 0;) {
         const RulesFile *next = lineage->items[i];
@@ -183,7 +183,7 @@ FamilyFiles *family_files(RulesLoader *loader, const RulesFile *file, const Rule
     lineage_add(arena, &loader->built_in, file, &files->lineage);
     if (additions)
         PUSH(arena, files->lineage, additions);
-    files->architecture = architecture_of(loader, first_with(&files->lineage, "architecture"));
+    files->architecture = architecture_of(loader, last_with(&files->lineage, "architecture"));
 
     Family *outline = NEW(arena, Family);
     outline->name = file->defines;

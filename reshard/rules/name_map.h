@@ -14,7 +14,7 @@ typedef struct {
     const Expr *condition; /* NULL: always */
     const char *without;   /* the pattern of a tensor that must be absent, or NULL */
 
-    const Expr *groups; /* how often the tensors in its rows take turns; NULL: once */
+    const Expr *groups; /* in how many groups the held tensors' rows interleave; NULL: one */
     bool transposed;    /* it is stored as [in, out] */
     bool rotary_pairs;  /* the two rows that rotate together are adjacent, not half a head apart */
     bool is_stacked;    /* what it holds lies on a new first axis, and not in its rows */

@@ -5,28 +5,28 @@
 
 #include "reshard/base/pattern.h"
 
-/* What a value means in any family. */
+/* What is parsed once for a value of a rules file, however many families read it. */
 typedef struct {
     const char *place;
     const Expr *expr;   /* once it has been read as one */
     Strings neighbours; /* the files that `expr` reads */
-} Phrase;
+} ParsedValue;
 
-static Phrase *phrase_of(const Parser *parser, const Object *value)
+static ParsedValue *parsed_value(const Parser *parser, const Object *value)
 {
-    Phrase *phrase = map_get_at(parser->file->phrases, value);
-    if (!phrase) {
-        phrase = NEW(parser->arena, Phrase);
-        phrase->place =
+    ParsedValue *parsed = map_get_at(parser->file->parsed, value);
+    if (!parsed) {
+        parsed = NEW(parser->arena, ParsedValue);
+        parsed->place =
             arena_printf(parser->arena, "%s:%u", parser->file->name, value->line ? value->line : 1);
-        map_set_at(parser->arena, parser->file->phrases, value, phrase);
+        map_set_at(parser->arena, parser->file->parsed, value, parsed);
     }
-    return phrase;
+    return parsed;
 }
 
 const char *parser_place(const Parser *parser, const Object *value)
 {
-    return phrase_of(parser, value)->place;
+    return parsed_value(parser, value)->place;
 }
 
 void parser_refuse(const Parser *parser, const Object *value, const char *format, ...)
@@ -115,28 +115,28 @@ int read_choice(const Parser *parser, const Object *value, const char *const *ch
     parser_refuse(parser, value, "\"%s\" is not one of:%s", object_text(value), known.items);
 }
 
-static void check_names(Parser *parser, const Expr *expr, Phrase *phrase)
+static void check_names(Parser *parser, const Expr *expr, ParsedValue *parsed)
 {
     if (expr->kind == EXPR_FACT)
-        note_use(parser, expr->name, phrase->place);
+        note_use(parser, expr->name, parsed->place);
     if (expr->kind == EXPR_CALL)
-        facts_check_call(parser->arena, expr, phrase->place, &phrase->neighbours, parser->file->read_keys);
+        facts_check_call(parser->arena, expr, parsed->place, &parsed->neighbours, parser->file->read_keys);
     FOR_EACH(operand, expr->operands)
-        check_names(parser, *operand, phrase);
+        check_names(parser, *operand, parsed);
 }
 
 const Expr *read_expr(Parser *parser, Object *value)
 {
     if (!object_text(value))
         return value ? expr_constant(parser->arena, value) : NULL;
-    Phrase *phrase = phrase_of(parser, value);
-    if (!phrase->expr) {
-        phrase->expr = expr_parse(parser->arena, object_text(value), phrase->place);
-        check_names(parser, phrase->expr, phrase);
+    ParsedValue *parsed = parsed_value(parser, value);
+    if (!parsed->expr) {
+        parsed->expr = expr_parse(parser->arena, object_text(value), parsed->place);
+        check_names(parser, parsed->expr, parsed);
     }
-    FOR_EACH(path, phrase->neighbours)
+    FOR_EACH(path, parsed->neighbours)
         PUSH(parser->arena, parser->family->neighbours, *path);
-    return phrase->expr;
+    return parsed->expr;
 }
 
 static void read_one_or_more(const Parser *parser, const Object *value, Strings *texts,
@@ -222,11 +222,11 @@ void read_section(Parser *parser, const Object *json, const Section *section)
 void read_sections(Parser *parser, const Object *json, const Section *sections)
 {
     /* A file is read for many families, and checked once. */
-    if (!map_get_at(parser->file->phrases, json)) {
+    if (!map_get_at(parser->file->parsed, json)) {
         Buffer keys = {0};
         for (const Section *section = sections; section->key; section++)
             buffer_printf(parser->arena, &keys, "%s%s", keys.count ? " " : "", section->key);
-        phrase_of(parser, read_object(parser, json, keys.items));
+        parsed_value(parser, read_object(parser, json, keys.items));
     }
     for (const Section *section = sections; parser->family && section->key; section++)
         read_section(parser, json, section);

@@ -11,7 +11,7 @@ typedef struct {
     const char *defines; /* the name of its family or architecture; NULL if it only adds to others */
     bool is_architecture;
     Object *root;
-    Map *phrases;       /* by the address of a value: a base is read for every family, but parsed once */
+    Map *parsed;        /* by the address of a value: a base is read for every family, but parsed once */
     Map *mentions;      /* the facts that its expressions use */
     Strings *read_keys; /* the paths in configurations and shards that they read */
     bool is_users;

@@ -2,7 +2,7 @@
 
 #include "reshard/base/spelling.h"
 
-/* What a name may be, and what any other one lacks. */
+/* The valid names, and what a message says of any other. */
 typedef struct {
     Strings names;
     const char *problem;
@@ -32,7 +32,7 @@ static void check_name(const Parser *parser, const Object *place, const char *na
     parser_refuse(parser, place, "\"%s\" %s; the nearest is \"%s\"", name, known->problem, nearest);
 }
 
-/* A prefix stands for keys that only a checkpoint has. */
+/* A word with `*` is not checked, since it stands for keys that only a checkpoint lists. */
 static void check_words(const Parser *parser, const Object *value, const Known *known)
 {
     Strings lines = {0};

@@ -12,7 +12,7 @@ bool value_is_true(const Object *value)
     return !object_is_none(value) && !(object_integer(value, &integer) && integer == 0);
 }
 
-/* Only one of numbers is written out, since any other may hold itself. */
+/* Only a list of numbers is written out, since any other list may contain itself. */
 static const char *list_text(Arena *arena, const Object *list)
 {
     Buffer text = {0};
