@@ -6,12 +6,10 @@
 static bool has_stacked_experts(const Model *model)
 {
     FOR_EACH(rule, model->family->names)
-        FOR_EACH(param, model->params) {
-            if (!rule->read_only || !name_stacks_experts(rule))
-                break;
-            if (pattern_match(rule->name, (*param)->name, NULL))
-                return true;
-        }
+        if (rule->read_only && name_stacks_experts(rule))
+            FOR_EACH(param, model->params)
+                if (pattern_match(rule->name, (*param)->name, NULL))
+                    return true;
     return false;
 }
 
@@ -29,14 +27,24 @@ const Model *pass_unstack_experts(Arena *arena, const Model *source)
     return model;
 }
 
+/* A fact may hold any text, so the rules parser has not checked it. */
+static const char *checked_pattern(const Object *value)
+{
+    const char *pattern = object_text(value);
+    if (pattern && pattern_problem(pattern))
+        refuse("\"%s\" in the fact `$language_models` is not a pattern: %s; fix that in rules=FILE", pattern,
+               pattern_problem(pattern));
+    return pattern;
+}
+
 /* `renames` maps patterns of names to those that they get. All other tensors are left out. */
 static NameMap name_map_of(Arena *arena, const Object *renames)
 {
     NameMap map = {0};
     for (size_t i = 0; i <= renames->members.count; i++) {
         const Member *rename = i < renames->members.count ? &renames->members.items[i] : NULL;
-        NameRule rule = {.name = rename ? object_text(rename->value) : NULL};
-        PUSH(arena, rule.holds, rename ? object_text(rename->key) : "*");
+        NameRule rule = {.name = rename ? checked_pattern(rename->value) : NULL};
+        PUSH(arena, rule.holds, rename ? checked_pattern(rename->key) : "*");
         PUSH(arena, map, rule);
     }
     return map;
@@ -60,9 +68,8 @@ void take_language_model(Arena *arena, Model *model, const Family *any, Strings 
 
     NameMap names = name_map_of(arena, object_get(listed, "names"));
     Model whole = *model;
-    Params all = model->params;
     model_clear(model);
-    FOR_EACH(entry, all) {
+    FOR_EACH(entry, whole.params) {
         const char *name = names_rename(arena, &names, &facts, &whole, *entry);
         Param *param = name ? model_add(arena, model, name, (*entry)->files, 1) : NULL;
         if (param) {
@@ -73,5 +80,5 @@ void take_language_model(Arena *arena, Model *model, const Family *any, Strings 
     model_collect_evidence(arena, model);
     PUSH(arena, *notices,
          arena_printf(arena, "%s: this view has the language model alone, and leaves out %zu other tensors",
-                      model->label, all.count - model->params.count));
+                      model->label, whole.params.count - model->params.count));
 }

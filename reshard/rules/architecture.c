@@ -28,6 +28,16 @@ const CanonicalRule *canonical_named(const CanonicalRules *tensors, const char *
 
 /* ---- Tensors ---- */
 
+static void check_tensor_keys(const Parser *parser, const Object *json, const char *keys)
+{
+    FOR_EACH(member, read_object(parser, json, keys)->members) {
+        const char *key = object_text(member->key);
+        if (is_among(key, parser->frameworks) && !object_get(parser->file->root, key))
+            parser_refuse(parser, member->value, "this name needs the section \"%s\", even if that is empty",
+                          key);
+    }
+}
+
 /* The members of "tensors" and then those of "layer_tensors", under their canonical names. */
 static Object *list_tensors(const Parser *parser)
 {
@@ -36,34 +46,24 @@ static Object *list_tensors(const Parser *parser)
     Object *all = object_container(arena, OBJECT_DICT);
     for (int in_layers = 0; in_layers < 2; in_layers++) {
         const Object *tensors = object_get(parser->file->root, in_layers ? "layer_tensors" : "tensors");
-        if (tensors)
-            FOR_EACH(member, read_object(parser, tensors, NULL)->members) {
-                FOR_EACH(key, read_object(parser, member->value, keys)->members)
-                    if (is_listed(parser->frameworks, object_text(key->key)) &&
-                        !object_get(parser->file->root, object_text(key->key)))
-                        parser_refuse(parser, key->value,
-                                      "this name needs the section \"%s\", even if that is empty",
-                                      object_text(key->key));
-
-                object_set(
-                    arena, all,
-                    arena_printf(arena, "%s%s", in_layers ? LAYER : "", read_pattern(parser, member->key)),
-                    member->value);
-            }
+        FOR_EACH(member, read_object(parser, tensors, NULL)->members) {
+            check_tensor_keys(parser, member->value, keys);
+            const char *name = read_pattern(parser, member->key);
+            object_set(arena, all, arena_printf(arena, "%s%s", in_layers ? LAYER : "", name), member->value);
+        }
     }
     return all;
 }
 
-/* It replaces the one of its name. A new one for the layers follows theirs, so that each layer's stay
- * together. */
+/* Replaces the tensor of that name, or adds it. A new tensor of the layers goes right after the last such
+ * one, so that each layer's tensors stay together. */
 static void put_tensor(Arena *arena, CanonicalRules *tensors, CanonicalRule tensor)
 {
     const CanonicalRule *old = canonical_named(tensors, tensor.name);
     if (!tensor.shape) {
         const Expr *further = tensor.condition;
         tensor = *old;
-        tensor.condition =
-            old->condition ? expr_operation(arena, EXPR_AND, old->condition, further) : further;
+        tensor.condition = old->condition ? expr_new(arena, EXPR_AND, old->condition, further) : further;
     }
     if (old) {
         tensor.is_added = old->is_added;
@@ -79,7 +79,7 @@ static void put_tensor(Arena *arena, CanonicalRules *tensors, CanonicalRule tens
     tensors->items[place] = tensor;
 }
 
-/* Otherwise it only gives names, or a further condition, to a tensor of its base. */
+/* If not, the entry only adds names or a further condition to a tensor of its base. */
 static bool describes_tensor(const Object *json)
 {
     FOR_EACH(member, json->members)
@@ -107,7 +107,7 @@ static CanonicalRule read_tensor(Parser *parser, const char *name, const Object 
     return tensor;
 }
 
-/* `known` has those of the files before this one in a lineage. */
+/* `known` has the tensors of the files before this one in a lineage. */
 static Canonical *read_canonical(Parser *parser, const CanonicalRules *known)
 {
     Canonical *canonical = NEW(parser->arena, Canonical);
@@ -124,7 +124,7 @@ static Canonical *read_canonical(Parser *parser, const CanonicalRules *known)
     return canonical;
 }
 
-/* Those of the lineage's last file. */
+/* The canonical tensors of the lineage's last file, with those that it inherits. */
 static const CanonicalRules *collect_tensors(Parser *parser, const RulesFiles *lineage)
 {
     const RulesFile *last = lineage->items[lineage->count - 1];
@@ -196,11 +196,10 @@ static void read_model_type(Parser *parser, const Object *section)
 {
     Arena *arena = parser->arena;
     const char *type = read_text(parser, read_member(parser, section, "model_type"));
-    Object *classes = object_container(arena, OBJECT_LIST);
-    object_append(arena, classes,
-                  object_string(arena, read_text(parser, read_member(parser, section, "class"))));
+    const char *class = read_text(parser, read_member(parser, section, "class"));
     Object *values = object_container(arena, OBJECT_DICT);
-    object_set(arena, values, "architectures", classes);
+    object_append(arena, object_add(arena, values, "architectures", OBJECT_LIST),
+                  object_string(arena, class));
     const char *written =
         object_get(section, "written_as") ? read_text(parser, object_get(section, "written_as")) : type;
     object_set(arena, values, "model_type", object_string(arena, arena_printf(arena, "'%s'", written)));
@@ -284,8 +283,7 @@ static void read_file(Parser *parser, const CanonicalRules *tensors)
     Architecture *architecture = &family->architecture;
     const Object *root = parser->file->root;
     size_t first_fixed = architecture->fixed.count;
-    if (object_get(root, "settings"))
-        read_assignments(parser, object_get(root, "settings"), &architecture->fixed);
+    read_assignments(parser, object_get(root, "settings"), &architecture->fixed);
 
     size_t first_name = family->names.count;
     if (family->framework.name) {
@@ -315,14 +313,14 @@ void architecture_check(const Parser *parser)
                              parser->frameworks));
     bool has_section = !parser->file->is_users;
     FOR_EACH(member, parser->file->root->members)
-        has_section |= is_listed(parser->frameworks, object_text(member->key));
+        has_section |= is_among(object_text(member->key), parser->frameworks);
     if (!has_section)
         parser_refuse(parser, parser->file->root,
                       "no checkpoint can be of this architecture; add a section for one of:%s",
                       parser->frameworks);
 }
 
-/* A later file may say otherwise when a setting matters. */
+/* A later file may replace the condition under which a setting matters. */
 static void read_matters(Parser *parser, const Object *matters, bool is_added)
 {
     Architecture *architecture = &parser->family->architecture;
@@ -359,8 +357,7 @@ void architecture_read(Parser *parser, const RulesFiles *lineage)
     const CanonicalRules *tensors = collect_tensors(parser, lineage);
     FOR_EACH(file, *lineage) {
         parser->file = *file;
-        if (object_get((*file)->root, "matters"))
-            read_matters(parser, object_get((*file)->root, "matters"), file != lineage->items);
+        read_matters(parser, object_get((*file)->root, "matters"), file != lineage->items);
         const Object *section =
             family->framework.name ? object_get((*file)->root, family->framework.name) : NULL;
         if (object_get(section, "layer_prefix"))

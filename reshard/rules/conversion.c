@@ -1,7 +1,7 @@
 /* Reading the "convert" section. */
 #include "reshard/rules/parser.h"
 
-static void section_released_settings(Parser *parser, Object *value, void *field)
+static void section_settings(Parser *parser, Object *value, void *field)
 {
     Architecture *architecture = field;
     FOR_EACH(member, read_object(parser, value, NULL)->members)
@@ -26,14 +26,10 @@ KeyList read_key_list(Parser *parser, const Object *json, const char *configurat
                       const char *read_by_facts)
 {
     KeyList list = {.configuration = configuration};
-    if (object_get(json, "only"))
-        read_assignments(parser, object_get(json, "only"), &list.only);
-    if (object_get(json, read_by_facts))
-        read_texts(parser, object_get(json, read_by_facts), &list.known);
-    if (object_get(json, "harmless"))
-        read_texts(parser, object_get(json, "harmless"), &list.known);
-    if (object_get(json, "unknown"))
-        read_texts(parser, object_get(json, "unknown"), &list.unknown);
+    read_assignments(parser, object_get(json, "only"), &list.only);
+    read_texts(parser, object_get(json, read_by_facts), &list.known);
+    read_texts(parser, object_get(json, "harmless"), &list.known);
+    read_texts(parser, object_get(json, "unknown"), &list.unknown);
     return list;
 }
 
@@ -68,7 +64,7 @@ static void section_as(Parser *parser, Object *value, void *field)
 void section_convert(Parser *parser, Object *value, void *field)
 {
     static const Section sections[] = {
-        {"traits", section_released_settings, FIELD(architecture)},
+        {"traits", section_settings, FIELD(architecture)},
         {"parts", section_canonical_tensors, FIELD(architecture)},
         {"names", section_names, FIELD(names)},
         {"require", section_checks, FIELD(allowed.require)},
