@@ -1,6 +1,5 @@
 #include "reshard/tree/planning.h"
 
-#include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/layout.h"
 #include "reshard/layout/megatron/run.h"
 #include "reshard/layout/peft/peft.h"
@@ -139,7 +138,6 @@ static void fill_plan(void *argument)
         option_take(plan, KEY_DP);
     options_check_sizes(plan);
     mention_masters(plan, planning->checkpoint);
-    descriptor_add_duplicates(plan);
     if (*plan->view.as)
         plan_add_target_files(plan);
 }

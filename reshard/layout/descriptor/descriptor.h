@@ -44,9 +44,5 @@ const char *descriptor_first_shard(Arena *arena, const Site *site, const char *h
 /* Reads `file`, which lies in `home`, as the folder's first descriptor or as a duplicate of that. */
 void descriptor_add(Folder *folder, Descriptor **first, const char *home, const char *file);
 
-/* The descriptor of a view whose files have these absolute paths. `whole` may be NULL for "Megatron". */
-Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Strings *shards,
-                           const Strings *whole, int mp);
-
-/* Once the plan has the first descriptor, adds the others of the same checkpoint. */
-void descriptor_add_duplicates(Plan *plan);
+/* Adds the model's descriptor and its duplicates to a view whose files have these absolute paths. */
+void descriptor_add_files(Plan *plan, const Strings *shards, const Strings *whole);

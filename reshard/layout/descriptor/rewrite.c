@@ -10,8 +10,8 @@ static Object *list_paths(Arena *arena, const Strings *paths, bool bare)
     return list;
 }
 
-Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Strings *shards,
-                           const Strings *whole, int mp)
+static Object *rewrite(Arena *arena, const Descriptor *descriptor, const Strings *shards,
+                       const Strings *whole, int mp)
 {
     Object *json = object_clone(arena, descriptor->json, NULL);
     Object *lists = object_get(json, "checkpoints");
@@ -34,42 +34,23 @@ Object *descriptor_rewrite(Arena *arena, const Descriptor *descriptor, const Str
     return json;
 }
 
-static Strings absolute_paths(Arena *arena, const Object *json, const Object *list)
+static void add_file(Plan *plan, const Descriptor *descriptor, const Strings *shards, const Strings *whole,
+                     Object *dtype)
 {
-    const char *base = object_text(object_get(json, "base_dir"));
-    Strings paths = {0};
-    for (size_t i = 0; list && i < list->items.count; i++)
-        PUSH(arena, paths, path_join(arena, base ? base : "", object_text(list->items.items[i])));
-    return paths;
+    Object *json = rewrite(plan->arena, descriptor, shards, whole, plan->sizes.mp);
+    if (dtype)
+        object_set(plan->arena, json, "dtype", dtype);
+    plan_add_json(plan, descriptor->file, json, descriptor->file);
 }
 
-/* A duplicate's copy for the same view, given the first descriptor as `rewritten` for it. */
-static Object *rewrite_duplicate(Arena *arena, const Descriptor *duplicate, const Object *rewritten, int mp)
+void descriptor_add_files(Plan *plan, const Strings *shards, const Strings *whole)
 {
-    const Object *lists = object_get(rewritten, "checkpoints");
-    const Object *cut = duplicate->shards.count ? lists : NULL;
-    const Object *uncut = duplicate->whole.count ? lists : NULL;
-    bool is_split = object_is_mapping(lists);
-    Strings shards = absolute_paths(arena, rewritten, is_split ? object_get(lists, "tp") : cut);
-    Strings whole = absolute_paths(arena, rewritten, is_split && uncut ? object_get(lists, "non_tp") : uncut);
+    const Descriptor *first = plan->model->templates.descriptor;
+    Object *dtype = object_get(first->json, "dtype");
+    if (first->is_inference && plan->view.dtype && object_text(dtype) && !object_matches(dtype, "int8"))
+        dtype = object_string(plan->arena, plan->view.dtype->name);
 
-    Object *json = descriptor_rewrite(arena, duplicate, &shards, &whole, mp);
-    if (object_get(rewritten, "dtype"))
-        object_set(arena, json, "dtype", object_get(rewritten, "dtype"));
-    return json;
-}
-
-void descriptor_add_duplicates(Plan *plan)
-{
-    const Descriptor *descriptor = plan->model->templates.descriptor;
-    const Object *rewritten = NULL;
-    FOR_EACH(file, plan->files)
-        if (descriptor && !strcmp(file->path, descriptor->file))
-            rewritten = file->subject;
-    if (!rewritten)
-        return;
-    FOR_EACH(duplicate, descriptor->duplicates)
-        plan_add_json(plan, (*duplicate)->file,
-                      rewrite_duplicate(plan->arena, *duplicate, rewritten, plan->sizes.mp),
-                      (*duplicate)->file);
+    add_file(plan, first, shards, whole, dtype);
+    FOR_EACH(duplicate, first->duplicates)
+        add_file(plan, *duplicate, shards, whole, dtype);
 }

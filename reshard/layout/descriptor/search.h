@@ -1,4 +1,4 @@
-/* What the search for a folder's descriptors found. Private to descriptor_*.c. */
+/* What the search for a folder's descriptors found. Private to this folder. */
 #pragma once
 
 #include "reshard/layout/descriptor/descriptor.h"

@@ -4,7 +4,6 @@
 #include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/plan/builder.h"
-#include "reshard/plan/rewrite.h"
 
 /* By the address of a param that was saved as [weight, scale]: each rank's scale. */
 typedef Map Scales;
@@ -117,11 +116,7 @@ static void add_inference_files(Plan *plan)
              add_shard(plan, model->templates.sets.items[cut_sets + i], path_base(descriptor->whole.items[i]),
                        0));
 
-    Object *json = descriptor_rewrite(arena, descriptor, &shards, &whole, plan->sizes.mp);
-    const char *dtype = object_text(object_get(json, "dtype"));
-    if (plan->view.dtype && dtype && strcmp(dtype, "int8") != 0)
-        object_set(arena, json, "dtype", object_string(arena, plan->view.dtype->name));
-    plan_add_json(plan, descriptor->file, json, descriptor->file);
+    descriptor_add_files(plan, &shards, &whole);
 }
 
 const Writer inference_writer = {"inference", add_inference_files, .codecs = CODEC_FOR_SHARDS};

@@ -1,7 +1,6 @@
 #include "reshard/layout/autotp/autotp.h"
 #include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/ranks/ranks.h"
-#include "reshard/plan/rewrite.h"
 #include "reshard/plan/taken.h"
 
 const char DEEPSPEED_SHARDS[] = "mp_rank_{rank:02}_model_states.pt";
@@ -112,11 +111,8 @@ static void add_rank_files(Plan *plan)
         PUSH(arena, located, path_join(arena, plan->location, name));
     }
     companions_add_files(plan, templates->companions);
-    const Descriptor *descriptor = model->templates.descriptor;
-    if (descriptor)
-        plan_add_json(plan, descriptor->file,
-                      descriptor_rewrite(arena, descriptor, &located, NULL, plan->sizes.mp),
-                      descriptor->file);
+    if (model->templates.descriptor)
+        descriptor_add_files(plan, &located, &(Strings){0});
 }
 
 const Writer ranks_writer = {"ranks", add_rank_files, .codecs = CODEC_FOR_SHARDS};
