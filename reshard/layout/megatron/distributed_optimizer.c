@@ -202,14 +202,13 @@ static void join_buffer(const Joiner *joiner, int index, int kind, const Params 
     }
 }
 
-static void join_chained(const Joiner *joiner, int stage, int expert_rank)
+static void join_chained(const Joiner *joiner, int stage, const Params *virtual_stages)
 {
-    const Checkpoint *checkpoint = joiner->checkpoint;
+    const Model *model = &joiner->checkpoint->model;
     int index = 0;
-    for (int virtual_stage = 0; virtual_stage < checkpoint->model.sizes.vpp; virtual_stage++) {
-        Params params = megatron_trained(joiner->arena, checkpoint->model.family, &checkpoint->model.sizes,
-                                         megatron_model_chunk(checkpoint, stage, virtual_stage, expert_rank),
-                                         joiner->chained);
+    for (int virtual_stage = 0; virtual_stage < model->sizes.vpp; virtual_stage++) {
+        Params params = megatron_trained(joiner->arena, model->family, &model->sizes,
+                                         &virtual_stages[virtual_stage], joiner->chained);
         BufferLayout layout = find_layout(joiner, index, &params, !stage && !virtual_stage);
         for (int kind = 0; params.count && kind < KINDS; kind++)
             join_buffer(joiner, index, kind, &params, &layout);
@@ -230,7 +229,8 @@ void megatron_distributed_join(Checkpoint *checkpoint, DistribOptim *distributed
         for (int chained = 0; chained < megatron_chain_length(sizes); chained++) {
             Joiner joiner = {arena, checkpoint, distributed, distributed->sets[set], (Chained)chained};
             if (is_saved(joiner.chained, set % sizes->ep))
-                join_chained(&joiner, set / sizes->ep, set % sizes->ep);
+                join_chained(&joiner, set / sizes->ep,
+                             megatron_state(&checkpoint->model)->virtual_stages[set]);
         }
     }
 }
@@ -354,17 +354,13 @@ static const Contents *plan_contents(Plan *plan, const DistribOptim *distributed
 void megatron_distributed_add_files(Plan *plan, const DistribOptim *distributed, Grid place,
                                     const Params *virtual_stages)
 {
-    Arena *arena = plan->arena;
     const void *subject = virtual_stages
                               ? (const void *)plan_contents(plan, distributed, place.pp, virtual_stages)
                               : distributed->sets[place.pp * plan->sizes.ep + place.ep];
     place.dp = place.ep; /* the first rank with these experts loads the file, and scatters it */
-    for (place.mp = 0; place.mp < plan->sizes.mp; place.mp++)
-        plan_add(plan, (VirtualFile){
-                           .path = path_join(arena, megatron_folder(arena, &plan->sizes, &place), FILE_NAME),
-                           .build = virtual_stages ? build_state : build_copy,
-                           .subject = subject,
-                           .place = place,
-                           .loaded_by = LOADED_BY_PLACE,
-                           .rank = megatron_place_text(arena, &plan->sizes, &place)});
+    megatron_add_to_ranks(plan, (VirtualFile){.path = FILE_NAME,
+                                              .build = virtual_stages ? build_state : build_copy,
+                                              .subject = subject,
+                                              .place = place,
+                                              .loaded_by = LOADED_BY_PLACE});
 }

@@ -25,15 +25,16 @@ typedef struct MegatronOptimizer MegatronOptimizer;
 typedef struct {
     int numbers; /* in the name of a rank's folder */
     Stages stages;
-    Params *model_chunks; /* what each holds of the model, in the job's order; see megatron_model_chunk() */
+    Params **virtual_stages;      /* [set][virtual stage]: what each holds of the model, in the job's order */
     MegatronOptimizer *optimizer; /* NULL if it has none, or none is wanted */
 } Megatron;
 
 /* "mp_rank_01_002" */
 const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place);
 
-/* "mp=1,pp=2" */
-const char *megatron_place_text(Arena *arena, const Grid *sizes, const Grid *place);
+/* Adds a file like `file` to the folder of each tensor-parallel rank at its `place`. Its `path` is the name
+ * in that folder. */
+void megatron_add_to_ranks(Plan *plan, VirtualFile file);
 
 /* The key of a shard that holds one virtual stage's weights: "model", or "model0", "model1" and so on. */
 const char *megatron_weights_key(Arena *arena, int virtual_stage, int vpp);
@@ -48,15 +49,6 @@ Stages megatron_stages(Plan *plan);
 static inline Megatron *megatron_state(const Model *model)
 {
     return model->templates.own;
-}
-
-static inline const Params *megatron_model_chunk(const Checkpoint *checkpoint, int stage, int virtual_stage,
-                                                 int expert_rank)
-{
-    const Megatron *state = megatron_state(&checkpoint->model);
-    return &state->model_chunks[stages_model_chunk(&state->stages, stage, virtual_stage) *
-                                    checkpoint->model.sizes.ep +
-                                expert_rank];
 }
 
 /* The index of the source's set that a place in the view is modelled on. */

@@ -56,21 +56,23 @@ static void check_count(Checkpoint *checkpoint, const char *fact, int found)
 }
 
 /* The files show how a job split its layers, whichever of its many options decided that. */
-static void count_layers_and_experts(Merger *merger, Stages *stages)
+static Stages count_layers_and_experts(Merger *merger)
 {
     Checkpoint *checkpoint = merger->checkpoint;
     const Family *family = checkpoint->model.family;
-    *stages = (Stages){checkpoint->model.sizes.pp, checkpoint->model.sizes.vpp, NULL};
-    int *bounds = NEW_ARRAY(merger->arena, int, (size_t)stages_model_chunks(stages) + 1);
-    stages->bounds = bounds;
-    for (int model_chunk = 0; model_chunk < stages_model_chunks(stages); model_chunk++) {
+    const Grid *sizes = &checkpoint->model.sizes;
+    int *bounds = NEW_ARRAY(merger->arena, int, (size_t)(sizes->pp * sizes->vpp) + 1);
+    Stages stages = {sizes->pp, sizes->vpp, bounds};
+
+    for (int model_chunk = 0; model_chunk < stages_model_chunks(&stages); model_chunk++) {
         const Model *local = local_model(merger, model_chunk, 0);
         int experts = model_count_numbered(local, &family->experts, "expert");
         bounds[model_chunk + 1] = bounds[model_chunk] + model_count_numbered(local, &family->layers, "layer");
         merger->local_experts = MAX(merger->local_experts, experts);
     }
-    check_count(checkpoint, "layers", stages_layers(stages));
-    check_count(checkpoint, "experts", merger->local_experts * checkpoint->model.sizes.ep);
+    check_count(checkpoint, "layers", stages_layers(&stages));
+    check_count(checkpoint, "experts", merger->local_experts * sizes->ep);
+    return stages;
 }
 
 /* ---- Merging ---- */
@@ -179,46 +181,49 @@ static void move_head_up(const Merger *merger, Params *model_chunk)
     model_chunk->items[place] = last;
 }
 
-static void list_model_chunks(const Merger *merger, Megatron *state)
+/* Lists the model's params that each virtual stage of a set holds. The set's own list gets them all. */
+static Params *list_virtual_stages(const Merger *merger, size_t index)
 {
     Arena *arena = merger->arena;
-    Checkpoint *checkpoint = merger->checkpoint;
-    size_t count = checkpoint->model.templates.sets.count * (size_t)checkpoint->model.sizes.vpp;
-    state->model_chunks = NEW_ARRAY(arena, Params, count);
-    FOR_EACH(set, checkpoint->model.templates.sets)
-        (*set)->params = (Params){0};
-    for (size_t i = 0; i < count; i++) {
-        Params *of_set =
-            &checkpoint->model.templates.sets.items[i % checkpoint->model.templates.sets.count]->params;
-        RESERVE(arena, state->model_chunks[i], merger->locals[i].params.count);
-        RESERVE(arena, *of_set, merger->locals[i].params.count);
-        FOR_EACH(local, merger->locals[i].params) {
+    const Model *model = &merger->checkpoint->model;
+    ShardSet *set = model->templates.sets.items[index];
+    Params *virtual_stages = NEW_ARRAY(arena, Params, (size_t)model->sizes.vpp);
+    set->params = (Params){0};
+
+    for (size_t i = 0; i < (size_t)model->sizes.vpp; i++) {
+        const Params *locals = &merger->locals[i * model->templates.sets.count + index].params;
+        RESERVE(arena, virtual_stages[i], locals->count);
+        RESERVE(arena, set->params, locals->count);
+        FOR_EACH(local, *locals) {
             Param *param = map_get_at(&merger->merged, *local);
             if (!param)
                 continue;
-            PUSH(arena, state->model_chunks[i], param);
-            PUSH(arena, *of_set, param);
+            PUSH(arena, virtual_stages[i], param);
+            PUSH(arena, set->params, param);
         }
-        move_head_up(merger, &state->model_chunks[i]);
+        move_head_up(merger, &virtual_stages[i]);
     }
+    return virtual_stages;
 }
 
 void megatron_merge(Checkpoint *checkpoint)
 {
     Arena *arena = checkpoint->folder->arena;
     Merger merger = {.arena = arena, .scratch = arena_child(arena), .checkpoint = checkpoint};
-    Stages *stages = &megatron_state(&checkpoint->model)->stages;
+    Megatron *state = megatron_state(&checkpoint->model);
     read_locals(&merger);
     merger.head = tied_head_name(merger.scratch, checkpoint->model.family);
-    count_layers_and_experts(&merger, stages);
-    for (int model_chunk = 0; model_chunk < stages_model_chunks(stages); model_chunk++)
-        merge_model_chunk(&merger, model_chunk, stages->bounds[model_chunk]);
+    state->stages = count_layers_and_experts(&merger);
+    for (int model_chunk = 0; model_chunk < stages_model_chunks(&state->stages); model_chunk++)
+        merge_model_chunk(&merger, model_chunk, state->stages.bounds[model_chunk]);
     /* Every expert rank holds what is not an expert, and the last stage holds a tied embedding. */
     FOR_EACH(param, checkpoint->model.params) {
         check_known_replica(checkpoint, *param);
         copies_join_param(checkpoint, *param, map_get_at(&merger.holders, *param));
     }
-    list_model_chunks(&merger, megatron_state(&checkpoint->model));
+    state->virtual_stages = NEW_ARRAY(arena, Params *, checkpoint->model.templates.sets.count);
+    for (size_t set = 0; set < checkpoint->model.templates.sets.count; set++)
+        state->virtual_stages[set] = list_virtual_stages(&merger, set);
     checkpoint_identify(checkpoint);
     arena_clear(merger.scratch);
 }

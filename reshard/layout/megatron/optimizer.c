@@ -47,10 +47,17 @@ Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, c
     return trained;
 }
 
-static void add_named(Arena *arena, NamedParams *params, Params trained)
+/* The virtual stages of a rank share its optimizers. */
+static NamedParams trained_on_rank(Arena *arena, const Family *family, const Grid *sizes,
+                                   const Params *virtual_stages, Chained chained)
 {
-    FOR_EACH(param, trained)
-        PUSH(arena, *params, (NamedParam){*param, (*param)->name});
+    NamedParams params = {0};
+    for (int i = 0; i < sizes->vpp; i++) {
+        Params trained = megatron_trained(arena, family, sizes, &virtual_stages[i], chained);
+        FOR_EACH(param, trained)
+            PUSH(arena, params, (NamedParam){*param, (*param)->name});
+    }
+    return params;
 }
 
 static Object *optimizer_of(const ShardSet *set, int rank)
@@ -87,10 +94,10 @@ static SavedChained isolate(const Checkpoint *checkpoint, const ShardSet *set, C
 static void read_chained(Checkpoint *checkpoint, int index, Chained chained)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Grid *sizes = &checkpoint->model.sizes;
-    MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer;
+    const Model *model = &checkpoint->model;
+    MegatronOptimizer *optimizer = megatron_state(model)->optimizer;
     SavedChained *saved = &optimizer->chain[index][chained];
-    *saved = isolate(checkpoint, checkpoint->model.templates.sets.items[index], chained);
+    *saved = isolate(checkpoint, model->templates.sets.items[index], chained);
     const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
     if (groups && groups->items.count > optimizer->most_groups) {
         optimizer->most_groups = groups->items.count;
@@ -98,13 +105,10 @@ static void read_chained(Checkpoint *checkpoint, int index, Chained chained)
     }
     if (optimizer->distributed)
         return;
-    OptimizerSource source = {.set = saved->set};
-    for (int virtual_stage = 0; virtual_stage < sizes->vpp; virtual_stage++)
-        add_named(arena, &source.params,
-                  megatron_trained(
-                      arena, checkpoint->model.family, sizes,
-                      megatron_model_chunk(checkpoint, index / sizes->ep, virtual_stage, index % sizes->ep),
-                      chained));
+    OptimizerSource source = {.set = saved->set,
+                              .params =
+                                  trained_on_rank(arena, model->family, &model->sizes,
+                                                  megatron_state(model)->virtual_stages[index], chained)};
     saved->state = optimizer_read(checkpoint, &source);
 }
 
@@ -221,12 +225,10 @@ static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const P
     int set = optimizer->distributed ? optimizer->fullest : megatron_nearest_set(plan, &place);
     const SavedChained *origin = &optimizer->chain[set][plan->model->sizes.ep > 1 ? chained : CHAINED_DENSE];
     bool follows_model = megatron_groups_follow_model(optimizer_of(origin->set, 0));
-    OptimizerTarget target = {origin->state,
-                              .keeps_empty_groups = chained == CHAINED_DENSE && !follows_model};
-    for (int virtual_stage = 0; virtual_stage < plan->sizes.vpp; virtual_stage++)
-        add_named(plan->arena, &target.params,
-                  megatron_trained(plan->arena, plan->model->family, &plan->sizes,
-                                   &virtual_stages[virtual_stage], chained));
+    OptimizerTarget target = {
+        origin->state,
+        trained_on_rank(plan->arena, plan->model->family, &plan->sizes, virtual_stages, chained),
+        .keeps_empty_groups = chained == CHAINED_DENSE && !follows_model};
     if (!target.params.count)
         refuse_lacking(plan, place, chained == CHAINED_EXPERTS ? "experts" : "parameters");
     planned->chain[chained].origin = origin->set;

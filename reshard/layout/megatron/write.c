@@ -85,20 +85,6 @@ static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
     return builder_finish(builder);
 }
 
-static void add_shards(Plan *plan, const Contents *contents, Grid place)
-{
-    Arena *arena = plan->arena;
-    for (place.mp = 0; place.mp < plan->sizes.mp; place.mp++) {
-        const char *folder = megatron_folder(arena, &plan->sizes, &place);
-        plan_add(plan, (VirtualFile){.path = path_join(arena, folder, "model_optim_rng.pt"),
-                                     .build = build_shard,
-                                     .subject = contents,
-                                     .place = place,
-                                     .loaded_by = LOADED_BY_REPLICAS,
-                                     .rank = megatron_place_text(arena, &plan->sizes, &place)});
-    }
-}
-
 static void add_megatron_files(Plan *plan)
 {
     Stages stages = megatron_stages(plan);
@@ -106,7 +92,12 @@ static void add_megatron_files(Plan *plan)
     Grid place = {0};
     for (place.pp = 0; place.pp < plan->sizes.pp; place.pp++)
         for (place.ep = 0; place.ep < plan->sizes.ep; place.ep++)
-            add_shards(plan, plan_contents(plan, &stages, model_chunks, place), place);
+            megatron_add_to_ranks(plan,
+                                  (VirtualFile){.path = "model_optim_rng.pt",
+                                                .build = build_shard,
+                                                .subject = plan_contents(plan, &stages, model_chunks, place),
+                                                .place = place,
+                                                .loaded_by = LOADED_BY_REPLICAS});
 }
 
 const Writer megatron_writer = {"megatron", add_megatron_files, .codecs = CODEC_FOR_SHARDS,
