@@ -199,6 +199,6 @@ Object *optimizer_object(Arena *arena, const StagePlan *stage, int rank)
         IndexPlans index_plans = stage_indices(arena, stage, rank);
         stage_compose(arena, stage, &index_plans, (Grid){.mp = rank}, saved_at(origin, 0, from), &copies);
     }
-    const Object *object = object_get(origin->source.set->shards[from].graph.root, "optimizer");
+    const Object *object = optimizer_in(origin->source.set, from);
     return object ? object_clone(arena, object, &copies) : object_none(arena);
 }

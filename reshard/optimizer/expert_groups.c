@@ -31,16 +31,18 @@ static int64_t named_ep(const Object *options)
     return name && pattern_match("ep_size_{ep}", name, &match) ? match_number(&match, "ep") : 0;
 }
 
-int expert_groups_ep(Arena *arena, Object *optimizer, const char *file, bool is_zero)
+int expert_groups_ep(Arena *arena, const ShardSet *set, bool is_zero)
 {
-    Saved saved = saved_parse(arena, optimizer, file, is_zero);
+    if (!is_zero && object_is_none(optimizer_in(set, 0)))
+        return 0;
+    Saved saved = saved_parse(arena, set, 0, is_zero);
     int64_t ep = 0;
     FOR_EACH(options, saved.groups) {
         int64_t own = named_ep(*options);
         if (own > MAX_RANKS || (own && ep && own != ep))
             refuse("%s has layers of different expert-parallel sizes (%" PRId64 " and %" PRId64
                    "), whose optimizer state ckptfs cannot read; give optimizer=drop",
-                   file, ep, own);
+                   saved.file, ep, own);
         ep = own ? own : ep;
     }
     return (int)ep;

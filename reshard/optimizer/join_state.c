@@ -61,10 +61,8 @@ static void parse_files(Arena *arena, StageState *stage)
     Saved *saved = stage->saved = NEW_ARRAY(arena, Saved, (size_t)stage->dp * (size_t)stage->mp);
     for (int dp = 0; dp < stage->dp; dp++) {
         const ShardSet *set = stage->source.partitions ? stage->source.partitions[dp] : stage->source.set;
-        const char *path = stage->source.partitions ? "optimizer_state_dict" : "optimizer";
         for (int rank = 0; rank < stage->mp; rank++, saved++) {
-            *saved = saved_parse(arena, object_path(set->shards[rank].graph.root, path), set->names[rank],
-                                 stage->source.partitions);
+            *saved = saved_parse(arena, set, rank, stage->source.partitions);
             if (!is_alike(saved, stage->saved))
                 refuse_code(MIXED_SAVES, "the optimizers of %s and %s are not alike; restore the right file",
                             stage->saved->file, saved->file);

@@ -33,6 +33,12 @@ NamedParams named_params(Arena *arena, const ShardSet *set);
 /* Enters each string of a model file's `buffer_names` under its text. */
 void buffer_names_add(Arena *arena, Map *names, const Object *root);
 
+/* What one rank's model file has under `optimizer`, or NULL. */
+static inline Object *optimizer_in(const ShardSet *set, int rank)
+{
+    return object_get(set->shards[rank].graph.root, "optimizer");
+}
+
 typedef struct StageState StageState;
 
 typedef struct {
@@ -51,8 +57,8 @@ typedef struct {
     bool in_elements; /* flat groups record only those; else it counts parameters */
 } OptimizerSize;
 
-/* How much a pickled optimizer trains, for finding out which layers are its stage's. Not for ZeRO. */
-OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file);
+/* How much the set's optimizer trains, for finding out which layers are its stage's. Not for ZeRO. */
+OptimizerSize optimizer_size(Arena *arena, const ShardSet *set);
 
 /* Sets the checkpoint's `optimizer` if the stage has one. State that cannot be matched or cut is refused only
  * by a view that needs that. */

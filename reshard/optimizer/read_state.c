@@ -51,16 +51,16 @@ Map params_by_name(Arena *arena, const NamedParams *params)
     return by_name;
 }
 
-OptimizerSize optimizer_size(Arena *arena, Object *optimizer, const char *file)
+OptimizerSize optimizer_size(Arena *arena, const ShardSet *set)
 {
-    Saved saved = saved_parse(arena, optimizer, file, false);
+    Saved saved = saved_parse(arena, set, 0, false);
     if (saved.wrapper->packing == PACK_NONE)
         return (OptimizerSize){(int64_t)saved.indices.count, false};
     int64_t elements = 0;
     FOR_EACH(index, saved.indices)
         if (__builtin_add_overflow(elements, shape_elements(object_as_tensor(index->master)->shape),
                                    &elements))
-            refuse("%s has more master weights than can be counted", file);
+            refuse("%s has more master weights than can be counted", saved.file);
     return (OptimizerSize){elements, true};
 }
 
@@ -89,7 +89,7 @@ const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *
 {
     Arena *arena = checkpoint->folder->arena;
     Model *model = &checkpoint->model;
-    const Object *object = object_get(source->set->shards[0].graph.root, "optimizer");
+    const Object *object = optimizer_in(source->set, 0);
     if (!source->partitions && object_is_none(object))
         return NULL;
     checkpoint->optimizer = source->partitions ? "ZeRO" : "plain";

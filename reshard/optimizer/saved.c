@@ -94,9 +94,10 @@ static void parse_masters(Saved *saved)
     }
 }
 
-Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero)
+Saved saved_parse(Arena *arena, const ShardSet *set, int rank, bool is_zero)
 {
-    Saved saved = {.file = file, .object = object};
+    Object *object = object_get(set->shards[rank].graph.root, is_zero ? "optimizer_state_dict" : "optimizer");
+    Saved saved = {.file = set->names[rank], .object = object};
     const Wrapper *wrapper = saved.wrapper = find_wrapper(&saved, is_zero);
     saved.inner = wrapper->inner ? object_get(object, wrapper->inner) : object;
     saved.masters = wrapper->masters ? object_get(object, wrapper->masters) : NULL;

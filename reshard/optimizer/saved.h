@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "reshard/format/object.h"
+#include "reshard/store/shards.h"
 #include "reshard/tensor/flat.h"
 
 typedef struct {
@@ -31,8 +31,8 @@ typedef struct {
     Indices indices;
 } Saved;
 
-/* Refuses an optimizer of no known form. */
-Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero);
+/* The optimizer in one rank's model file or ZeRO file. Refuses one of no known form. */
+Saved saved_parse(Arena *arena, const ShardSet *set, int rank, bool is_zero);
 
 /* Whether the state of one can be written in the form of the other. */
 bool saved_same_form(const Saved *a, const Saved *b);

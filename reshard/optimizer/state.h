@@ -112,8 +112,8 @@ Team group_team(const Object *options, Team experts, int dp);
 /* The same for one index of a source stage. */
 Team index_team(const StageState *stage, size_t index);
 
-/* The expert-parallel size that a pickled optimizer's groups record; 0 if none does. Refuses several. */
-int expert_groups_ep(Arena *arena, Object *optimizer, const char *file, bool is_zero);
+/* The expert-parallel size that the groups of the set's optimizer record; 0 if none does. Refuses several. */
+int expert_groups_ep(Arena *arena, const ShardSet *set, bool is_zero);
 
 /* Whether the group at `index` holds only the experts that the one before it had no room for. */
 bool expert_group_continues(Plan *plan, const Optimizer *optimizer, size_t index);

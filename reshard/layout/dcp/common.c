@@ -117,8 +117,7 @@ CommonPlan common_plan(Plan *plan)
         return (CommonPlan){0};
     megatron_optimizer_check(plan);
     const Object *dense = saved_chained(model, CHAINED_DENSE);
-    if (!dense &&
-        !object_is_none(object_get(model->templates.sets.items[0]->shards[0].graph.root, "optimizer")))
+    if (!dense && !object_is_none(optimizer_in(model->templates.sets.items[0], 0)))
         optimizer_refuse(
             arena_printf(plan->arena, "%s has an optimizer that lists no param_groups", model->label));
     if (!dense)

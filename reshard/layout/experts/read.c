@@ -119,17 +119,10 @@ static void set_ep(Checkpoint *checkpoint, const Experts *experts, int ep, const
     checkpoint->model.sizes.ep = ep;
 }
 
-static int recorded_ep(Arena *arena, const ShardSet *set, bool is_zero)
-{
-    Object *optimizer = object_get(set->shards[0].graph.root, is_zero ? "optimizer_state_dict" : "optimizer");
-    return !is_zero && object_is_none(optimizer) ? 0
-                                                 : expert_groups_ep(arena, optimizer, set->names[0], is_zero);
-}
-
 /* A file saved at another ep can have buffers of the same sizes, which hold other experts. */
 static void check_ep(Arena *arena, const ShardSet *set, const ShardSet *first, int ep, bool is_zero)
 {
-    int own = recorded_ep(arena, set, is_zero);
+    int own = expert_groups_ep(arena, set, is_zero);
     if (own != ep)
         refuse("%s and %s record different expert-parallel sizes (%d and %d), so they come from different "
                "saves; restore the right file, or give optimizer=drop",
@@ -144,7 +137,7 @@ static void read_partitioned(Checkpoint *checkpoint, Experts *experts)
                               .list_params = zero_list_params};
     const ShardSet *first = source.partitions[0];
     int dp = checkpoint->model.sizes.dp = zero_find(checkpoint);
-    int ep = recorded_ep(arena, first, true);
+    int ep = expert_groups_ep(arena, first, true);
     for (int rank = 1; rank < dp; rank++)
         check_ep(arena, source.partitions[rank], first, ep, true);
     set_ep(checkpoint, experts, ep && dp % ep == 0 ? ep : 0, first->names[0]);
@@ -185,7 +178,7 @@ static void read_whole(Checkpoint *checkpoint, Experts *experts, int found)
 {
     Arena *arena = checkpoint->folder->arena;
     const ShardSet *first = open_whole(checkpoint, 0);
-    int recorded = recorded_ep(arena, first, false);
+    int recorded = expert_groups_ep(arena, first, false);
     int ep = recorded ? recorded : found;
     set_ep(checkpoint, experts, ep < found ? 0 : ep, first->names[0]);
     for (int rank = 0; rank < ep; rank++) {

@@ -6,7 +6,7 @@ static const char *const master_keys[] = {"fp32_from_fp16_params", "fp32_from_fp
 
 const Object *megatron_chained(const ShardSet *set, Chained chained)
 {
-    const Object *saved = object_get(set->shards[0].graph.root, "optimizer");
+    const Object *saved = optimizer_in(set, 0);
     return object_is_sequence(saved) ? object_at(saved, chained) : chained == CHAINED_DENSE ? saved : NULL;
 }
 

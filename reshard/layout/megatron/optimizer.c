@@ -60,11 +60,6 @@ static NamedParams trained_on_rank(Arena *arena, const Family *family, const Gri
     return params;
 }
 
-static Object *optimizer_of(const ShardSet *set, int rank)
-{
-    return object_get(set->shards[rank].graph.root, "optimizer");
-}
-
 /* ---- Reading ---- */
 
 static SavedChained isolate(const Checkpoint *checkpoint, const ShardSet *set, Chained chained)
@@ -74,7 +69,7 @@ static SavedChained isolate(const Checkpoint *checkpoint, const ShardSet *set, C
     *alone = (ShardSet){NEW_ARRAY(arena, Shard, (size_t)set->ranks), set->names, .ranks = set->ranks};
     SavedChained isolated = {.set = alone};
     for (int rank = 0; rank < set->ranks; rank++) {
-        const Object *saved = optimizer_of(set, rank);
+        const Object *saved = optimizer_in(set, rank);
         bool is_chain = object_is_sequence(saved);
         if (object_is_none(saved) ||
             (int)(is_chain ? saved->items.count : 1) != megatron_chain_length(&checkpoint->model.sizes))
@@ -98,7 +93,7 @@ static void read_chained(Checkpoint *checkpoint, int index, Chained chained)
     MegatronOptimizer *optimizer = megatron_state(model)->optimizer;
     SavedChained *saved = &optimizer->chain[index][chained];
     *saved = isolate(checkpoint, model->templates.sets.items[index], chained);
-    const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
+    const Object *groups = megatron_groups(optimizer_in(saved->set, 0));
     if (groups && groups->items.count > optimizer->most_groups) {
         optimizer->most_groups = groups->items.count;
         optimizer->fullest = index;
@@ -148,7 +143,7 @@ void megatron_optimizer_read(Checkpoint *checkpoint)
     bool is_layer_wise = has_beside(checkpoint, "layer_wise_optimizer_0.pt");
     bool has_state = is_distributed || is_layer_wise;
     FOR_EACH(set, checkpoint->model.templates.sets)
-        has_state |= !object_is_none(optimizer_of(*set, 0));
+        has_state |= !object_is_none(optimizer_in(*set, 0));
     if (!has_state)
         return;
     checkpoint->optimizer = is_layer_wise ? "layer-wise" : is_distributed ? "distributed" : "plain";
@@ -183,7 +178,7 @@ static bool keeps_pieces(const Plan *plan)
 static Arrangement arrange(const SavedChained *origin, const NamedParams *params, Chained chained)
 {
     Arrangement arrangement = {.is_for_experts = chained == CHAINED_EXPERTS, .lacks_vectors = true};
-    bool is_first = megatron_groups_follow_model(optimizer_of(origin->set, 0));
+    bool is_first = megatron_groups_follow_model(optimizer_in(origin->set, 0));
     FOR_EACH(named, *params) {
         const Object *group = optimizer_group_of(origin->state, named->param);
         if (origin->state && !group)
@@ -224,7 +219,7 @@ static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const P
     /* A distributed optimizer's groups are copied, and a stage with no layers may lack one. */
     int set = optimizer->distributed ? optimizer->fullest : megatron_nearest_set(plan, &place);
     const SavedChained *origin = &optimizer->chain[set][plan->model->sizes.ep > 1 ? chained : CHAINED_DENSE];
-    bool follows_model = megatron_groups_follow_model(optimizer_of(origin->set, 0));
+    bool follows_model = megatron_groups_follow_model(optimizer_in(origin->set, 0));
     OptimizerTarget target = {
         origin->state,
         trained_on_rank(plan->arena, plan->model->family, &plan->sizes, virtual_stages, chained),
@@ -295,7 +290,7 @@ void megatron_optimizer_check(Plan *plan)
 
 static const Object *nearest_optimizer(const Builder *builder, const ShardSet *set)
 {
-    return optimizer_of(set, source_rank(builder->rank, builder->plan->sizes.mp, set->ranks));
+    return optimizer_in(set, source_rank(builder->rank, builder->plan->sizes.mp, set->ranks));
 }
 
 static Object *compose_chained(const Builder *builder, const OptimizerPlan *planned, Chained chained)

@@ -40,11 +40,6 @@ typedef struct {
     const Object **shapes; /* each stage's `param_shapes` */
 } Search;
 
-static const Object *stage_root(const Search *search, int stage)
-{
-    return search->pipeline->stages[stage]->shards[0].graph.root;
-}
-
 static void tie_layer(Pipeline *pipeline, size_t index)
 {
     pipeline->layers.items[index].is_tied = true;
@@ -158,7 +153,8 @@ static Map buffer_names(const Search *search, const Layer *first)
 {
     Map buffers = {0};
     for (int stage = 0; stage < search->pp; stage++) {
-        const Object *list = object_get(stage_root(search, stage), "buffer_names");
+        const Object *list =
+            object_get(search->pipeline->stages[stage]->shards[0].graph.root, "buffer_names");
         for (size_t i = 0; object_is_sequence(list) && i < list->items.count; i++) {
             const char *name = value_text(search->arena, list->items.items[i]);
             const char *dot = strncmp(name, TIED_PREFIX, strlen(TIED_PREFIX))
@@ -198,9 +194,7 @@ static void find_by_sizes(Search *search)
     Map buffers = buffer_names(search, first);
     size_t next = 0;
     for (int stage = 0; stage < search->pp; stage++) {
-        const char *file = pipeline->stages[stage]->names[0];
-        OptimizerSize left =
-            optimizer_size(search->arena, object_get(stage_root(search, stage), "optimizer"), file);
+        OptimizerSize left = optimizer_size(search->arena, pipeline->stages[stage]);
         bool is_last = stage == search->pp - 1;
         search->spans[stage].begin = next;
         for (; next < pipeline->layers.count && (left.size > 0 || is_last); next++)
@@ -214,7 +208,7 @@ static void find_by_sizes(Search *search)
             refuse(
                 "the optimizer in %s fits no run of layers; restore any layer file that is missing, or list "
                 "frozen tensors under \"untrained\" in rules=FILE",
-                file);
+                pipeline->stages[stage]->names[0]);
         }
     }
     pipeline->is_tied_known = true;
@@ -229,7 +223,7 @@ static void search_spans(void *argument)
         find_by_names(search);
     else if (search->pp == 1)
         search->spans[0].end = search->pipeline->layers.count;
-    else if (!object_is_none(object_get(stage_root(search, 0), "optimizer")))
+    else if (!object_is_none(optimizer_in(search->pipeline->stages[0], 0)))
         find_by_sizes(search);
     else
         return;

@@ -48,35 +48,30 @@ const char *zero_file_name(Arena *arena, const char *example, int dp, int rank)
                         strstr(example, "_optim_states") ? "_" : "");
 }
 
-typedef struct {
-    Checkpoint *checkpoint;
-    const char *way_out;
-} Opener;
-
 /* `saved` is a size, or a list with one a group. */
-static void check_dp(const Opener *opener, const Object *saved, const char *file)
+static void check_dp(const Checkpoint *checkpoint, const Object *saved, const char *file, const char *way_out)
 {
-    int found = opener->checkpoint->zero_files->dp;
+    int found = checkpoint->zero_files->dp;
     int64_t dp;
     if (object_integer(object_is_sequence(saved) ? object_at(saved, 0) : saved, &dp) && dp != found)
         refuse("%s was saved by %" PRId64 " data-parallel ranks, but %s has ZeRO files for %d; %s", file, dp,
-               opener->checkpoint->folder->label, found, opener->way_out);
+               checkpoint->folder->label, found, way_out);
 }
 
-static ShardSet *open_rank(const Opener *opener, int dp, int stage, int mp)
+static ShardSet *open_rank(const Checkpoint *checkpoint, int dp, int stage, int mp, const char *way_out)
 {
-    Folder *folder = opener->checkpoint->folder;
+    Folder *folder = checkpoint->folder;
     const char **paths = NEW_ARRAY(folder->arena, const char *, (size_t)mp);
     for (int rank = 0; rank < mp; rank++) {
-        paths[rank] =
-            zero_file_name(folder->arena, opener->checkpoint->zero_files->example, dp, stage * mp + rank);
+        paths[rank] = zero_file_name(folder->arena, checkpoint->zero_files->example, dp, stage * mp + rank);
         if (!folder_name(folder, paths[rank]))
-            refuse("%s%s is missing; %s", folder->label, paths[rank], opener->way_out);
+            refuse("%s%s is missing; %s", folder->label, paths[rank], way_out);
     }
     ShardSet *set = folder_open_shards(folder, paths, mp);
     for (int rank = 0; rank < mp; rank++)
-        check_dp(opener, object_path(set->shards[rank].graph.root, "optimizer_state_dict.partition_count"),
-                 set->names[rank]);
+        check_dp(checkpoint,
+                 object_path(set->shards[rank].graph.root, "optimizer_state_dict.partition_count"),
+                 set->names[rank], way_out);
     return set;
 }
 
@@ -95,19 +90,18 @@ ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage, b
     ShardSet **sets = map_find(opened, &stage, sizeof stage);
     if (sets)
         return sets;
-    Opener opener = {checkpoint,
-                     arena_printf(arena, "finish the save or restore the files, %s",
-                                  for_weights ? "which hold the weights" : "or give optimizer=drop")};
+    const char *way_out = arena_printf(arena, "finish the save or restore the files, %s",
+                                       for_weights ? "which hold the weights" : "or give optimizer=drop");
     if (!dp)
         refuse("%s was saved with ZeRO, but %s has no zero_pp_rank_*_optim_states.pt; %s", model->names[0],
-               checkpoint->folder->label, opener.way_out);
+               checkpoint->folder->label, way_out);
     /* Under MiCS only the first group saves. */
     const Object *root = model->shards[0].graph.root;
     if (!for_weights || zero_mics_size(root) != dp)
-        check_dp(&opener, object_get(root, "dp_world_size"), model->names[0]);
+        check_dp(checkpoint, object_get(root, "dp_world_size"), model->names[0], way_out);
     sets = NEW_ARRAY(arena, ShardSet *, (size_t)dp);
     for (int rank = 0; rank < dp; rank++)
-        sets[rank] = open_rank(&opener, rank, stage, model->ranks);
+        sets[rank] = open_rank(checkpoint, rank, stage, model->ranks, way_out);
     *map_place(arena, opened, &stage, sizeof stage) = (void *)sets;
     return sets;
 }
