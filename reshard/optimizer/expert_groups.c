@@ -79,12 +79,10 @@ bool expert_group_continues(Plan *plan, const Optimizer *optimizer, size_t index
     int64_t limit = expert_group_limit(&plan->facts);
     if (group_elements(group) > limit ||
         (continues && group_elements(before) + elements_of(group->members.items) <= limit))
-        optimizer_refuse(
-            arena_printf(plan->arena,
-                         "%s: the job did not close its groups of experts at %" PRId64
+        optimizer_refuse("%s: the job did not close its groups of experts at %" PRId64
                          " elements, so those of another ep= are unknown; give its max_group_size "
                          "as the fact `$expert_group_size` in rules=FILE",
-                         optimizer->first->saved->file, limit));
+                         optimizer->first->saved->file, limit);
     return continues;
 }
 

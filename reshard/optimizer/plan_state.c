@@ -96,7 +96,7 @@ static Groups regroup(Plan *plan, const OptimizerTarget *target)
     FOR_EACH(group, all)
         if (group->members.count || (target->keeps_empty_groups && packing_of(target->origin) == PACK_NONE))
             PUSH(arena, groups, *group);
-    optimizer_refuse(grouping_problem(arena, optimizer, &groups, halves));
+    optimizer_check(grouping_problem(arena, optimizer, &groups, halves));
     return expert_groups_divide(plan, &groups);
 }
 
@@ -113,9 +113,8 @@ static void check_packable(const Plan *plan, const Group *group)
                         other->is_unsplit == state->is_unsplit;
         }
         if (!is_alike)
-            optimizer_refuse(arena_printf(plan->arena,
-                                          "%s: %s and %s have different kinds of optimizer state",
-                                          plan->model->label, first->name, member->name));
+            optimizer_refuse("%s: %s and %s have different kinds of optimizer state", plan->model->label,
+                             first->name, member->name);
     }
 }
 
@@ -150,11 +149,11 @@ const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target)
                          holds_the_same && !is_stale && (origin->is_shapeless || same_pieces(plan, origin)),
                          .frozen = find_frozen(plan->arena, target), .experts = target->experts};
     if (!stage->is_unchanged) {
-        optimizer_refuse(holds_the_same ? origin->problem : origin->optimizer->problem);
+        optimizer_check(holds_the_same ? origin->problem : origin->optimizer->problem);
         if (!same_pieces(plan, origin) || (!holds_the_same && packing_of(origin) != PACK_NONE))
             verdict_apply(plan, &origin->optimizer->verdict);
         if (has_copy(origin))
-            optimizer_refuse(origin->optimizer->conflict);
+            optimizer_check(origin->optimizer->conflict);
         stage->groups = holds_the_same ? origin->groups : regroup(plan, target);
         FOR_EACH(group, stage->groups)
             if (packing_of(origin) != PACK_NONE)
@@ -168,6 +167,6 @@ void optimizer_check_state(Plan *plan, const StageState *stage)
 {
     if (!stage)
         return;
-    optimizer_refuse(stage->optimizer->conflict);
+    optimizer_check(stage->optimizer->conflict);
     verdict_apply(plan, &stage->optimizer->verdict);
 }

@@ -8,11 +8,13 @@ typedef enum {
     KEY_IS_OF_PIECE,
 } KeyKind;
 
-static const struct {
+typedef struct {
     KeyKind kind;
     const char *keys;  /* each between spaces */
     const char *cause; /* for the last kind */
-} known[] = {
+} KnownKeys;
+
+static const KnownKeys known[] = {
     /* torch.optim, whose names DeepSpeed, Apex and Megatron-LM follow */
     {KEY_IS_ELEMENTWISE, " exp_avg exp_avg_sq max_exp_avg_sq exp_inf momentum_buffer square_avg grad_avg ",
      NULL},
@@ -31,42 +33,41 @@ static const struct {
     {KEY_IS_OF_PIECE, " lamb_coeff_freeze last_factor scaling_coeff ", "a coefficient of 1-bit LAMB"},
 };
 
-/* Its row, or COUNT_OF(known). */
-static size_t find_key(const char *key)
+/* NULL if no list has it. */
+static const KnownKeys *find_key(const char *key)
 {
-    size_t row = 0;
-    while (row < COUNT_OF(known) && !is_among(key, known[row].keys))
-        row++;
-    return row;
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (is_among(key, known[i].keys))
+            return &known[i];
+    return NULL;
 }
 
 bool is_state_key(const char *key)
 {
-    return find_key(key) < COUNT_OF(known);
+    return find_key(key) != NULL;
 }
 
 /* Why the value is known not to be elementwise, or NULL. */
-static const char *cause_of_refusal(const StateValue *value, size_t row)
+static const char *cause_of_refusal(const StateValue *value, const KnownKeys *row)
 {
-    bool is_known = row < COUNT_OF(known);
-    if (is_known && known[row].kind == KEY_IS_OF_PIECE)
-        return known[row].cause;
+    if (row && row->kind == KEY_IS_OF_PIECE)
+        return row->cause;
     if (value->form == FORM_SHAPED)
         return value->dtype->floating && value->dtype->size > 1 ? NULL : "a quantized moment with scales";
-    if (is_known)
-        return known[row].kind == KEY_IS_ELEMENTWISE ? "one number for a whole tensor" : NULL;
+    if (row)
+        return row->kind == KEY_IS_ELEMENTWISE ? "one number for a whole tensor" : NULL;
     return value->form == FORM_OWN_SCALAR ? "a number that differs between ranks" : NULL;
 }
 
 void verdict_add(Arena *arena, Verdict *verdict, const StateValue *value)
 {
-    size_t row = find_key(value->key);
+    const KnownKeys *row = find_key(value->key);
     const char *cause = cause_of_refusal(value, row);
     KeyKind expected = value->form == FORM_SHAPED ? KEY_IS_ELEMENTWISE : KEY_IS_COUNT;
     if (cause && !verdict->refusal)
         verdict->refusal = arena_printf(arena, "%s: the optimizer's %s of %s is %s, so it cannot be cut",
                                         value->file, value->key, value->param, cause);
-    if (!cause && !verdict->doubt && (row == COUNT_OF(known) || known[row].kind != expected))
+    if (!cause && !verdict->doubt && (!row || row->kind != expected))
         verdict->doubt = arena_printf(
             arena, "%s: the optimizer's state %s is not known, and is %s", value->file, value->key,
             value->form == FORM_SHAPED
@@ -74,10 +75,10 @@ void verdict_add(Arena *arena, Verdict *verdict, const StateValue *value)
                 : "copied, which is right only if it does not describe a rank's piece");
 }
 
-void optimizer_refuse(const char *problem)
+void optimizer_check(const char *problem)
 {
     if (problem)
-        refuse("%s; or leave the optimizer's state out with optimizer=drop", problem);
+        optimizer_refuse("%s", problem);
 }
 
 void verdict_apply(Plan *plan, const Verdict *verdict)

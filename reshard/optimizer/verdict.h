@@ -33,5 +33,9 @@ void verdict_add(Arena *arena, Verdict *verdict, const StateValue *value);
 /* For a view that cuts the state anew: refuses it, or adds the doubt. */
 void verdict_apply(Plan *plan, const Verdict *verdict);
 
-/* Refuses, naming optimizer=drop, unless `problem` is NULL. */
-void optimizer_refuse(const char *problem);
+/* Refuses, and names optimizer=drop as the way out. */
+#define optimizer_refuse(format, ...) \
+    refuse(format "; or leave the optimizer's state out with optimizer=drop", __VA_ARGS__)
+
+/* The same, unless `problem` is NULL. */
+void optimizer_check(const char *problem);

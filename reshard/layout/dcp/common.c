@@ -73,11 +73,9 @@ static Object *describe_experts(const Plan *plan, const Object *dense)
         if ((*param)->state.count && name_number(&model->family->experts, "expert", (*param)->name) >= 0)
             arrangement.lacks_vectors &= (*param)->value.whole->shape.axes > 1;
     if (megatron_groups(dense)->items.count > 2)
-        optimizer_refuse(
-            arena_printf(plan->arena,
-                         "%s: the optimizer has more than Megatron-LM's two groups, and no file records "
+        optimizer_refuse("%s: the optimizer has more than Megatron-LM's two groups, and no file records "
                          "which of them the experts would have; leave out ep=",
-                         model->label));
+                         model->label);
     Object *experts = describe_chained(plan->arena, dense);
     megatron_groups_arrange(plan->arena, experts, arrangement);
     return experts;
@@ -89,11 +87,9 @@ static Object *describe_optimizer(Plan *plan, const Object *dense)
     const Model *model = plan->model;
     const Object *experts = saved_chained(model, CHAINED_EXPERTS);
     if (experts && !value_is_true(object_get(object_at(megatron_groups(experts), 0), "is_expert_parallel")))
-        optimizer_refuse(
-            arena_printf(arena,
-                         "%s has a chain of optimizers other than one for the experts and one for the rest, "
+        optimizer_refuse("%s has a chain of optimizers other than one for the experts and one for the rest, "
                          "such as Muon with Adam",
-                         model->label));
+                         model->label);
     bool is_chain = plan->view.ep ? plan->view.ep > 1 : experts != NULL;
     if (!plan->view.ep && model_count_numbered(model, &model->family->experts, "expert"))
         plan_notice(plan,
@@ -118,8 +114,7 @@ CommonPlan common_plan(Plan *plan)
     megatron_optimizer_check(plan);
     const Object *dense = saved_chained(model, CHAINED_DENSE);
     if (!dense && !object_is_none(optimizer_in(model->templates.sets.items[0], 0)))
-        optimizer_refuse(
-            arena_printf(plan->arena, "%s has an optimizer that lists no param_groups", model->label));
+        optimizer_refuse("%s has an optimizer that lists no param_groups", model->label);
     if (!dense)
         return (CommonPlan){0};
     if (plan->view.dtype)

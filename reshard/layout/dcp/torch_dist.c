@@ -281,12 +281,11 @@ static void unpack_buckets(void *argument)
 static void keep_optimizer(Reading *reading, void (*step)(void *))
 {
     Checkpoint *checkpoint = reading->saved->checkpoint;
-    Error error;
-    if (!checkpoint->optimizer || !checkpoint->folder->with_optimizer ||
-        (!reading->problem && attempt_nested(step, reading, &error)))
+    if (!checkpoint->optimizer || !checkpoint->folder->with_optimizer)
         return;
-    checkpoint->folder->cannot_keep_optimizer = true;
-    optimizer_refuse(reading->problem ? reading->problem : error.message);
+    const char *problem = reading->problem ? reading->problem : refusal_of(reading->scratch, step, reading);
+    checkpoint->folder->cannot_keep_optimizer |= problem != NULL;
+    optimizer_check(problem);
 }
 
 /* ---- The checkpoint ---- */

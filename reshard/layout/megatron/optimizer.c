@@ -250,7 +250,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
     const MegatronOptimizer *optimizer = source ? source->optimizer : NULL;
     if (!optimizer || plan->view.drop_optimizer)
         return NULL;
-    optimizer_refuse(optimizer->unreadable);
+    optimizer_check(optimizer->unreadable);
     if (optimizer->distributed && plan->view.dtype)
         refuse("%s has distrib_optim.pt, which a job of another type cannot load; with dtype=, give "
                "optimizer=drop",
@@ -264,7 +264,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
     planned->is_unchanged = optimizer->distributed ? !moves : keeps_state;
     plan->moves_state = !keeps_state;
     if (!keeps_state)
-        optimizer_refuse(optimizer->uncuttable);
+        optimizer_check(optimizer->uncuttable);
     if (moves && optimizer->most_groups > 2)
         refuse(
             "%s: the optimizer has more than Megatron-LM's two groups, and no file records how other stages "
@@ -281,7 +281,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
 void megatron_optimizer_check(Plan *plan)
 {
     const Megatron *source = megatron_state(plan->model);
-    optimizer_refuse(plan->model->optimizer_problem);
+    optimizer_check(plan->model->optimizer_problem);
     if (source && source->optimizer)
         optimizer_check_state(plan, source->optimizer->chain[0][CHAINED_DENSE].state);
 }

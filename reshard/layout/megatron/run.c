@@ -219,9 +219,9 @@ const Run *run_read(Plan *plan, const Checkpoint *checkpoint, const Family *targ
     check_adamw(run);
 
     const Optimizer *optimizer = checkpoint->optimizer_state;
-    optimizer_refuse(source->optimizer_problem);
+    optimizer_check(source->optimizer_problem);
     if (optimizer) {
-        optimizer_refuse(optimizer->conflict);
+        optimizer_check(optimizer->conflict);
         verdict_apply(plan, &optimizer->verdict);
         read_listed_groups(run, optimizer);
     } else {

@@ -3,6 +3,7 @@
 
 #include "reshard/base/pattern.h"
 #include "reshard/layout/pipeline/pipeline.h"
+#include "reshard/optimizer/verdict.h"
 
 static const char TIED_PREFIX[] = "tied_modules.";
 
@@ -250,6 +251,6 @@ void pipeline_find_spans(Checkpoint *checkpoint, Pipeline *pipeline)
     if (error.code == ENOENT)
         refuse("%s", error.message);
     if (checkpoint->folder->with_optimizer)
-        refuse("%s; or leave the optimizer's state out with optimizer=drop", error.message);
+        optimizer_refuse("%s", error.message);
     pipeline->is_tied_known = false;
 }
