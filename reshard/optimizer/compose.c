@@ -166,10 +166,9 @@ static Object *compose_options(Arena *arena, const Group *group, Packing packing
     Object *options = object_clone(arena, group->options, NULL);
     if (packing != PACK_NONE || !object_get(options, "param_names"))
         return options;
-    Object *labels = object_container(arena, OBJECT_LIST);
+    Object *labels = object_add(arena, options, "param_names", OBJECT_LIST);
     FOR_EACH(member, group->members)
         object_append(arena, labels, object_string(arena, member->label ? member->label : member->name));
-    object_set(arena, options, "param_names", labels);
     return options;
 }
 

@@ -181,8 +181,8 @@ static void take_unsplit(const Joiner *joiner, State *states, int rank)
             if (!flat_touches(partition, dp, start, shape_elements(shape)))
                 continue;
             const Logical *piece = flat_take(joiner->arena, &reader, shape, reader.dtype);
-            states[i].value.pieces[rank] =
-                states[i].value.pieces[rank] ? states[i].value.pieces[rank] : piece;
+            if (!states[i].value.pieces[rank])
+                states[i].value.pieces[rank] = piece;
         }
         flat_close(&reader);
     }

@@ -206,31 +206,20 @@ static void match_shapes(Matcher *matcher)
 
 /* ---- By a rule that puts each parameter in a group ---- */
 
-typedef int Grouping(const Family *family, const Param *param);
+typedef enum { AS_THE_RULES_SAY, ALL_TOGETHER, MATRICES_FIRST, VECTORS_FIRST } Grouping;
 
-static int as_the_rules_say(const Family *family, const Param *param)
+static int group_of(const Family *family, Grouping grouping, const Param *param)
 {
+    if (grouping == ALL_TOGETHER)
+        return 0;
+    if (grouping != AS_THE_RULES_SAY) {
+        bool is_matrix = param->value.pieces[0]->shape.axes >= 2;
+        return is_matrix == (grouping == MATRICES_FIRST) ? 0 : 1;
+    }
     FOR_EACH(patterns, family->optimizer_groups)
         if (pattern_match_any(patterns, param->name, NULL))
             return (int)(patterns - family->optimizer_groups.items);
     return NO_GROUP;
-}
-
-static int all_together(const Family *family, const Param *param)
-{
-    (void)family, (void)param;
-    return 0;
-}
-
-static int matrices_first(const Family *family, const Param *param)
-{
-    (void)family;
-    return param->value.pieces[0]->shape.axes < 2;
-}
-
-static int vectors_first(const Family *family, const Param *param)
-{
-    return !matrices_first(family, param);
 }
 
 static bool fills(const Matcher *matcher, size_t index, const NamedParams *members)
@@ -251,13 +240,13 @@ static bool is_halved(const Matcher *matcher)
 }
 
 /* NULL unless the groups come out as the optimizer has them, empty ones aside. */
-static NamedParams *apply_grouping(const Matcher *matcher, Grouping *grouping)
+static NamedParams *apply_grouping(const Matcher *matcher, Grouping grouping)
 {
     Arena *arena = matcher->arena;
     size_t count = matcher->family->optimizer_groups.count + HALVED_GROUPS;
     NamedParams *groups = NEW_ARRAY(arena, NamedParams, count);
     FOR_EACH(candidate, matcher->candidates) {
-        int group = grouping(matcher->family, candidate->param);
+        int group = group_of(matcher->family, grouping, candidate->param);
         if (group != NO_GROUP)
             PUSH(arena, groups[group], *candidate);
     }
@@ -292,9 +281,9 @@ static NamedParams *apply_grouping(const Matcher *matcher, Grouping *grouping)
 static NamedParams *match_lengths(const Matcher *matcher)
 {
     if (matcher->saved->indices.count == 1)
-        return apply_grouping(matcher, all_together);
-    NamedParams *one = apply_grouping(matcher, matrices_first);
-    NamedParams *other = apply_grouping(matcher, vectors_first);
+        return apply_grouping(matcher, ALL_TOGETHER);
+    NamedParams *one = apply_grouping(matcher, MATRICES_FIRST);
+    NamedParams *other = apply_grouping(matcher, VECTORS_FIRST);
     if (one && other)
         return NULL;
     return one ? one : other;
@@ -321,7 +310,7 @@ NamedParams *match_params(Arena *arena, const Model *model, StageState *stage)
         return matcher.indices;
 
     if (model->family->optimizer_groups.count) {
-        if (!(matcher.indices = apply_grouping(&matcher, as_the_rules_say)))
+        if (!(matcher.indices = apply_grouping(&matcher, AS_THE_RULES_SAY)))
             refuse(
                 "%s: the optimizer's groups are not of the sizes that \"optimizer_groups\" gives them; fix "
                 "that in rules=FILE",

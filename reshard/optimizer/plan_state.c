@@ -148,18 +148,19 @@ const StagePlan *optimizer_plan(Plan *plan, const OptimizerTarget *target)
     *stage = (StagePlan){plan, origin,
                          holds_the_same && !is_stale && (origin->is_shapeless || same_pieces(plan, origin)),
                          .frozen = find_frozen(plan->arena, target), .experts = target->experts};
-    if (!stage->is_unchanged) {
-        optimizer_check(holds_the_same ? origin->problem : origin->optimizer->problem);
-        if (!same_pieces(plan, origin) || (!holds_the_same && packing_of(origin) != PACK_NONE))
-            verdict_apply(plan, &origin->optimizer->verdict);
-        if (has_copy(origin))
-            optimizer_check(origin->optimizer->conflict);
-        stage->groups = holds_the_same ? origin->groups : regroup(plan, target);
-        FOR_EACH(group, stage->groups)
-            if (packing_of(origin) != PACK_NONE)
-                check_packable(plan, group);
-    }
+    if (stage->is_unchanged)
+        return stage;
 
+    optimizer_check(holds_the_same ? origin->problem : origin->optimizer->problem);
+    bool is_packed = packing_of(origin) != PACK_NONE;
+    if (!same_pieces(plan, origin) || (!holds_the_same && is_packed))
+        verdict_apply(plan, &origin->optimizer->verdict);
+    if (has_copy(origin))
+        optimizer_check(origin->optimizer->conflict);
+    stage->groups = holds_the_same ? origin->groups : regroup(plan, target);
+    FOR_EACH(group, stage->groups)
+        if (is_packed)
+            check_packable(plan, group);
     return stage;
 }
 

@@ -203,7 +203,7 @@ static void substitute_groups(Arena *arena, const Saved *origin, const Objects *
     Object *state = object_container(arena, OBJECT_DICT);
     Object *list = object_container(arena, OBJECT_LIST);
     FOR_EACH(group, *groups) {
-        object_set(arena, *group, "params", object_container(arena, OBJECT_LIST));
+        object_add(arena, *group, "params", OBJECT_LIST);
         object_append(arena, list, *group);
     }
     for (size_t i = 0; i < indices->count; i++) {

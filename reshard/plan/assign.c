@@ -41,14 +41,12 @@ static StageEntry assign_param(const Plan *plan, const Stages *stages, int local
 }
 
 /* The embedding under the head's name, if the last stage needs a copy of it; else NULL. */
-static const Param *tied_head(Plan *plan)
+static const Param *tied_head(Plan *plan, const Param *embedding)
 {
     Arena *arena = plan->arena;
     const Family *family = plan->model->family;
-    const Map *by_name = &plan->model->by_name;
-    const Param *embedding = family->tied_to && family->tied_head ? map_get(by_name, family->tied_to) : NULL;
     const char *name = tied_head_name(arena, family);
-    if (plan->sizes.pp == 1 || !embedding || map_get(by_name, name) ||
+    if (plan->sizes.pp == 1 || !embedding || !family->tied_head || map_get(&plan->model->by_name, name) ||
         value_is_true(facts_get(&plan->facts, "has_own_head")))
         return NULL;
 
@@ -73,13 +71,12 @@ StageEntries *plan_assign(Plan *plan, const Stages *stages)
     StageEntries *model_chunks = NEW_ARRAY(arena, StageEntries, (size_t)last + 1);
     if (!last)
         RESERVE(arena, *model_chunks, params->count);
-    const Param *head = tied_head(plan);
-    const char *tied_to = plan->model->family->tied_to;
-    const Param *embedding = tied_to ? map_get(&plan->model->by_name, tied_to) : NULL;
+    const Param *embedding = model_tied_embedding(plan->model);
+    const Param *head = tied_head(plan, embedding);
     if (last && embedding && value_is_true(facts_get(&plan->facts, "$last_stage_embeds")))
         PUSH(arena, model_chunks[last], (StageEntry){embedding, embedding->key, last, EVERY_EXPERT_RANK});
     FOR_EACH(param, *params) {
-        if (head && param_follows_head(*param, head->name, params->items[head->index])) {
+        if (head && param_follows_head(*param, head->name, embedding)) {
             PUSH(arena, model_chunks[last], (StageEntry){head, head->key, last, EVERY_EXPERT_RANK});
             head = NULL;
         }

@@ -43,6 +43,11 @@ Param param_renumber(Arena *arena, const Family *family, const Param *param, int
     return copy;
 }
 
+Param *model_tied_embedding(const Model *model)
+{
+    return model->family->tied_to ? map_get(&model->by_name, model->family->tied_to) : NULL;
+}
+
 const char *tied_head_name(Arena *arena, const Family *family)
 {
     char *name = arena_strdup(arena, family->tied_head ? family->tied_head : "");

@@ -12,6 +12,9 @@ int model_count_numbered(const Model *model, const Strings *patterns, const char
 /* A copy of `param` whose name and key have these amounts added to the numbers of its layer and expert. */
 Param param_renumber(Arena *arena, const Family *family, const Param *param, int layers, int experts);
 
+/* The embedding that the family may tie its head to; NULL if the model has none. */
+Param *model_tied_embedding(const Model *model);
+
 /* The name in a model of the family's tied head. */
 const char *tied_head_name(Arena *arena, const Family *family);
 

@@ -20,7 +20,7 @@ static bool field_apply(Arena *arena, const Field *field, Object *holder)
     for (const char *dot; holder && (dot = strchr(key, '.')); key = dot + 1) {
         const char *step = arena_copy(arena, key, (size_t)(dot - key));
         if (makes && object_is_mapping(holder) && object_is_none(object_get(holder, step)))
-            object_set(arena, holder, step, object_container(arena, OBJECT_DICT));
+            object_add(arena, holder, step, OBJECT_DICT);
         holder = object_path(holder, step);
     }
     const Object *old = object_get(holder, key);

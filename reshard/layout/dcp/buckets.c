@@ -190,10 +190,9 @@ typedef struct {
 /* Those of one optimizer on one expert rank. */
 static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, Chained part, int expert_rank)
 {
-    const Model *model = unpacker->model;
     Facts *facts = &unpacker->saved->checkpoint->facts;
     int64_t experts = facts_count(facts, "saved_experts");
-    Param *embedding = model->family->tied_to ? map_get(&model->by_name, model->family->tied_to) : NULL;
+    Param *embedding = model_tied_embedding(unpacker->model);
     bool has_copies = embedding && span.is_last && !span.is_first && part == CHAINED_DENSE;
     Params params = {0};
     if (has_copies && value_is_true(facts_get(facts, "$last_stage_embeds")))

@@ -11,17 +11,15 @@ enum { LEAST_GROUP = 32 };
 /* ---- Choosing the weights ---- */
 
 /* A server fuses some linear layers, and takes them only if all or none are quantized. Returns the same name
- * for all of such a set; NULL for a weight that is no linear layer's. */
-static const char *fused_set(Arena *arena, const Plan *plan, const Param *param, const char **pattern)
+ * for all of such a set, which starts with their pattern; NULL for a weight that is no linear layer's. */
+static const char *fused_set(Arena *arena, const Plan *plan, const Param *param)
 {
     Match match;
-    FOR_EACH(each, plan->model->family->quant_linear)
+    FOR_EACH(pattern, plan->model->family->quant_linear)
         if (param->value.whole && param->value.whole->shape.axes == 2 &&
-            pattern_match(*each, param->name, &match)) {
-            *pattern = *each;
-            return arena_printf(arena, "%s %.*s", *each, match.count ? (int)match.captures[0].size : 0,
+            pattern_match(*pattern, param->name, &match))
+            return arena_printf(arena, "%s %.*s", *pattern, match.count ? (int)match.captures[0].size : 0,
                                 match.count ? match.captures[0].text : "");
-        }
     return NULL;
 }
 
@@ -55,8 +53,7 @@ static const Param *find_misfits(Arena *scratch, const Plan *plan, Map *misfits)
     FOR_EACH(entry, plan->model->params) {
         const Param *param = *entry;
         const Logical *tensor = param->value.whole;
-        const char *pattern;
-        const char *set = fused_set(scratch, plan, param, &pattern);
+        const char *set = fused_set(scratch, plan, param);
         if (tensor && tensor->shape.axes == 3 && strstr(param->name, ".experts."))
             refuse("%s of %s holds a stack of experts, which quant=%s has no place for; use dtype= to make "
                    "it smaller",
@@ -66,7 +63,7 @@ static const Param *find_misfits(Arena *scratch, const Plan *plan, Map *misfits)
                    plan->model->label, tensor->dtype->name);
         if (!set || fits(plan->view.quant, &tensor->shape))
             continue;
-        if (strstr(pattern, "{expert}"))
+        if (strstr(set, "{expert}"))
             refuse("%s, as do servers of every expert; give quant=fp8, which fits any shape",
                    misfit_text(scratch, plan, param));
         map_set(scratch, misfits, set, (void *)param);
@@ -95,18 +92,17 @@ static void choose_weights(Plan *plan)
     Arena *scratch = arena_child(plan->arena);
     Map misfits = {0};
     const Param *misfit = find_misfits(scratch, plan, &misfits);
-    size_t taken = 0, left = 0;
+    size_t chosen = 0, left = 0;
     FOR_EACH(param, plan->model->params) {
-        const char *pattern;
-        const char *set = fused_set(scratch, plan, *param, &pattern);
+        const char *set = fused_set(scratch, plan, *param);
         bool is_left = set && map_get(&misfits, set);
         plan->codecs[(*param)->index] = set && !is_left ? codec : NULL;
-        taken += set && !is_left;
+        chosen += set && !is_left;
         left += is_left;
     }
-    if (!taken && misfit)
+    if (!chosen && misfit)
         refuse("%s; give quant=fp8, which fits any shape", misfit_text(scratch, plan, misfit));
-    if (!taken)
+    if (!chosen)
         refuse("%s: ckptfs knows no linear layers of its model_type %s, so quant=%s has nothing to take; "
                "list them under \"quant_linear\" in rules=FILE",
                plan->model->label, value_text(scratch, facts_get(&plan->facts, "model_type")), codec->name);

@@ -55,24 +55,22 @@ static void renumber(Arena *arena, Object *inner, const Object *groups)
     const Object *old = object_get(inner, "state");
     if (!object_is_mapping(old))
         return;
-    Object *state = object_container(arena, OBJECT_DICT);
+    Object *state = object_add(arena, inner, "state", OBJECT_DICT);
     int64_t next = 0;
     FOR_EACH(group, groups->items) {
         const Object *keys = object_get(*group, "params");
         if (!object_is_sequence(keys))
             refuse("an optimizer's group does not list its parameters");
-        Object *numbers = object_container(arena, OBJECT_LIST);
+        Object *numbers = object_add(arena, *group, "params", OBJECT_LIST);
         FOR_EACH(key, keys->items) {
             Object *number = object_int(arena, next++);
             object_append(arena, numbers, number);
             if (object_find(old, *key))
                 object_put(arena, state, number, object_find(old, *key));
         }
-        object_set(arena, *group, "params", numbers);
     }
     if (state->members.count != old->members.count)
         refuse("an optimizer has state that belongs to none of its groups");
-    object_set(arena, inner, "state", state);
 }
 
 void megatron_groups_arrange(Arena *arena, Object *optimizer, Arrangement arrangement)

@@ -87,13 +87,12 @@ static void add_holder(Merger *merger, Param *param, const Param *local)
 }
 
 /* The embedding, if this is the last stage's copy of it. */
-static Param *tied_embedding(Checkpoint *checkpoint, const char *name, const char *head)
+static Param *embedding_of_head(Checkpoint *checkpoint, const char *name, const char *head)
 {
-    const Family *family = checkpoint->model.family;
-    if (checkpoint->model.sizes.pp == 1 || !family->tied_to || strcmp(name, head) != 0 ||
+    if (checkpoint->model.sizes.pp == 1 || strcmp(name, head) != 0 ||
         !value_is_true(facts_get(&checkpoint->facts, "head_is_tied")))
         return NULL;
-    return map_get(&checkpoint->model.by_name, family->tied_to);
+    return model_tied_embedding(&checkpoint->model);
 }
 
 static void merge_param(Merger *merger, const Param *local, int first_layer, int expert_rank)
@@ -105,7 +104,7 @@ static void merge_param(Merger *merger, const Param *local, int first_layer, int
     if (checkpoint->model.sizes.pp > 1 && object_is_mapping(local->stored[0]))
         return;
     Param named = param_renumber(arena, family, local, first_layer, expert_rank * merger->local_experts);
-    Param *param = tied_embedding(checkpoint, named.name, merger->head);
+    Param *param = embedding_of_head(checkpoint, named.name, merger->head);
     if (!param && checkpoint->model.sizes.pp > 1)
         param_check_staged(family, &named);
     param = param ? param : map_get(&checkpoint->model.by_name, named.name);

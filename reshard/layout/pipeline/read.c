@@ -1,5 +1,7 @@
 #include "reshard/layout/pipeline/pipeline.h"
 
+#include <sys/param.h>
+
 #include "reshard/base/pattern.h"
 
 static const char LAYER_FILES[] = "layer_{position}-model_{rank}-model_states.pt";
@@ -20,11 +22,6 @@ const char *pipeline_engine_name(Arena *arena, int stage, int rank, int mp)
 
 /* ---- Finding ---- */
 
-static bool is_considered(const Catalog *catalog)
-{
-    return !catalog->chosen || family_has_layout(catalog->chosen, pipeline_reader.layout);
-}
-
 static int checked_number(const Folder *folder, const Match *match, const char *field, int limit)
 {
     int64_t number = match_number(match, field);
@@ -36,7 +33,8 @@ static int checked_number(const Folder *folder, const Match *match, const char *
 
 static void find_pipeline(Folder *folder)
 {
-    if (!is_considered(folder->site->catalog))
+    const Family *chosen = folder->site->catalog->chosen;
+    if (chosen && !family_has_layout(chosen, pipeline_reader.layout))
         return;
     Pipeline *pipeline = NEW(folder->arena, Pipeline);
     int mp = 1;
@@ -48,7 +46,7 @@ static void find_pipeline(Folder *folder)
             continue;
         int rank = checked_number(folder, &match, "rank", MAX_RANKS);
         int position = checked_number(folder, &match, "position", MAX_POSITIONS);
-        mp = rank < mp ? mp : rank + 1;
+        mp = MAX(mp, rank + 1);
         size_t count = pipeline->layers.count;
         if (!count || pipeline->layers.items[count - 1].position < position)
             PUSH(folder->arena, pipeline->layers, (Layer){.position = position});
@@ -66,10 +64,10 @@ static void open_stages(Checkpoint *checkpoint, Pipeline *pipeline)
     int last = -1;
     FOR_EACH(name, folder->names) {
         Match match;
-        int rank = pattern_match(ENGINE_FILES, name->name, &match)
-                       ? checked_number(folder, &match, "rank", MAX_RANKS)
-                       : -1;
-        last = rank > last ? rank : last;
+        if (!pattern_match(ENGINE_FILES, name->name, &match))
+            continue;
+        int rank = checked_number(folder, &match, "rank", MAX_RANKS);
+        last = MAX(last, rank);
     }
     if (last < 0)
         return;

@@ -1,4 +1,6 @@
 /* Which layers each stage of a view holds. The facts that the rules give for it are in docs/rules.md. */
+#include <sys/param.h>
+
 #include "reshard/base/pattern.h"
 #include "reshard/layout/pipeline/pipeline.h"
 #include "reshard/plan/stages.h"
@@ -13,11 +15,6 @@ typedef struct {
     int head;  /* the position of the tied head, or NOWHERE if nothing names one */
     int count; /* of positions, with a file or not */
 } List;
-
-static int after_last_file(const Pipeline *pipeline)
-{
-    return pipeline->layers.items[pipeline->layers.count - 1].position + 1;
-}
 
 static int position_fact(const List *list, const char *name)
 {
@@ -50,8 +47,8 @@ static bool head_has_file(const List *list)
 static List describe_list(Plan *plan, const Pipeline *pipeline)
 {
     const View *view = &plan->view;
-    List list = {plan, pipeline, plan->model->label, NULL, NOWHERE, after_last_file(pipeline)};
-    int least = list.count;
+    List list = {plan, pipeline, plan->model->label, .head = NOWHERE};
+    int least = pipeline->layers.items[pipeline->layers.count - 1].position + 1;
     int given = view->stage_bounds ? view->stages[view->stage_bounds - 1] : position_fact(&list, "positions");
     list.count = given ? given : least;
     list.tied = find_tied(&list);
@@ -62,7 +59,7 @@ static List describe_list(Plan *plan, const Pipeline *pipeline)
         list.head = position_fact(&list, "head_position");
         if (!list.head)
             list.head = has_gap ? NOWHERE : least;
-        least = list.head < least ? least : list.head + 1;
+        least = MAX(least, list.head + 1);
     }
     if (given && (given < least || given > MAX_POSITIONS))
         refuse("%s has at least %d positions in its list of layers%s, not %d; end stages= with their number",
@@ -91,8 +88,7 @@ static Stages stages_balanced(Arena *arena, const int *before, int count, int pp
             for (int begin = 0; begin < end; begin++) {
                 const Division *rest = &best[(stages - 1) * width + (size_t)begin];
                 int weight = before[end] - before[begin];
-                Division next = {weight > rest->most ? weight : rest->most,
-                                 weight < rest->least ? weight : rest->least, begin, true};
+                Division next = {MAX(weight, rest->most), MIN(weight, rest->least), begin, true};
                 if (rest->exists && (!found->exists || next.most - next.least <= found->most - found->least))
                     *found = next;
             }
