@@ -48,14 +48,13 @@ static Object *common_state(Arena *arena, const Object *saved)
 static Object *describe_chained(Arena *arena, const Object *saved)
 {
     const Object *saved_inner = megatron_inner(saved);
-    Object *groups = object_container(arena, OBJECT_LIST);
-    FOR_EACH(group, megatron_groups(saved)->items)
-        object_append(arena, groups, shallow_copy(arena, *group, "(params|param_names)"));
     Object *inner = object_container(arena, OBJECT_DICT);
     const Object *state = object_get(saved_inner, "state");
     if (object_is_mapping(state))
         object_set(arena, inner, "state", common_state(arena, state));
-    object_set(arena, inner, "param_groups", groups);
+    Object *groups = object_add(arena, inner, "param_groups", OBJECT_LIST);
+    FOR_EACH(group, megatron_groups(saved)->items)
+        object_append(arena, groups, shallow_copy(arena, *group, "(params|param_names)"));
     if (saved_inner == saved)
         return inner;
     Object *wrapper = shallow_copy(arena, saved, "fp32_from_fp16(|_params)");
@@ -121,8 +120,8 @@ CommonPlan common_plan(Plan *plan)
         refuse("%s: a job of another type cannot load its optimizer; with dtype=, give optimizer=drop",
                model->label);
     plan->moves_state = true;
-    return (CommonPlan){true, !object_get(megatron_inner(dense), "state"),
-                        .optimizer = describe_optimizer(plan, dense)};
+    return (CommonPlan){describe_optimizer(plan, dense),
+                        .is_distributed = !object_get(megatron_inner(dense), "state")};
 }
 
 /* ---- The files ---- */
@@ -155,7 +154,7 @@ static const Recipe *build_common(Arena *arena, const VirtualFile *file)
         object_set(arena, args, "ckpt_format", object_string(arena, "torch_dist"));
         object_set(arena, args, "use_dist_ckpt", object_bool(arena, true));
         object_set(arena, args, "no_save_rng", object_bool(arena, true));
-        object_set(arena, args, "no_save_optim", object_bool(arena, !common->has_optimizer));
+        object_set(arena, args, "no_save_optim", object_bool(arena, !common->optimizer));
     }
     return builder_finish(builder);
 }

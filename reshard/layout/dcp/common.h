@@ -4,10 +4,9 @@
 #include "reshard/plan/plan.h"
 
 typedef struct {
-    bool has_optimizer;
+    Object *optimizer;   /* NULL if the view has none */
     bool is_distributed; /* that optimizer */
     bool numbers_layers; /* the view has no stacks of layers */
-    Object *optimizer;
 } CommonPlan;
 
 /* Describes the source's optimizer for the view's job, if it is kept. Refuses state that cannot be served by

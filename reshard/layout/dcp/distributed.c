@@ -41,11 +41,6 @@ static Range find_range(Distributed *saved, const DcpEntry *entry, const DcpChun
     return (Range){whole->file, whole->file_name, chunk->offset, chunk->length};
 }
 
-static const char *range_name(Arena *arena, const Range *range, const char *entry)
-{
-    return dcp_chunk_name(arena, range->file_name, entry, range->offset);
-}
-
 static Object *parse_range(Arena *arena, Arena *of_objects, const Range *range, const char *name)
 {
     return torch_read_storages(arena, of_objects,
@@ -56,7 +51,8 @@ static Object *parse_range(Arena *arena, Arena *of_objects, const Range *range, 
 Object *distributed_object(Distributed *saved, const DcpEntry *entry)
 {
     Range range = find_range(saved, entry, &entry->chunks.items[0]);
-    return parse_range(saved->arena, saved->arena, &range, range_name(saved->arena, &range, entry->name));
+    const char *name = dcp_chunk_name(saved->arena, range.file_name, entry->name, range.offset);
+    return parse_range(saved->arena, saved->arena, &range, name);
 }
 
 /* ---- Tensors ---- */
@@ -71,7 +67,7 @@ static const Recipe *select_chunk(Arena *arena, const Logical *self, const Box *
 {
     const ChunkTensor *chunk = (const ChunkTensor *)self;
     Arena *scratch = arena_child(arena);
-    const char *name = range_name(scratch, &chunk->range, chunk->entry);
+    const char *name = dcp_chunk_name(scratch, chunk->range.file_name, chunk->entry, chunk->range.offset);
     const Tensor *tensor = object_as_tensor(parse_range(arena, scratch, &chunk->range, name));
     if (!tensor || tensor->flags)
         refuse("%s is not a plain dense tensor, so it cannot be cut; save it as one", name);

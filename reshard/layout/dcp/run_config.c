@@ -68,10 +68,11 @@ void run_config_add(Plan *plan, bool has_optimizer)
         return;
     rewrite_settings(plan, object_get(config, "model"));
     rewrite_settings(plan, object_path(config, "model.transformer"));
-    if (!object_is_mapping(object_get(config, "checkpoint")))
-        object_add(arena, config, "checkpoint", OBJECT_DICT);
-    object_set(arena, object_get(config, "checkpoint"), "save_optim", object_bool(arena, has_optimizer));
-    object_set(arena, object_get(config, "checkpoint"), "save_rng", object_bool(arena, false));
+    Object *saving = object_get(config, "checkpoint");
+    if (!object_is_mapping(saving))
+        saving = object_add(arena, config, "checkpoint", OBJECT_DICT);
+    object_set(arena, saving, "save_optim", object_bool(arena, has_optimizer));
+    object_set(arena, saving, "save_rng", object_bool(arena, false));
     plan_add(plan, (VirtualFile){.path = path_base(PATH),
                                  .build = build_config,
                                  .subject = config,

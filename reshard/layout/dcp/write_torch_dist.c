@@ -45,25 +45,22 @@ static bool is_object(const Param *param)
 /* Whether every layer has tensors of the same names, types and shapes. */
 static bool layers_are_alike(Arena *arena, const Model *model, const char *const *keys)
 {
-    const Family *family = model->family;
-    Map first_layer = {0};
+    const Strings *layers = &model->family->layers;
+    Map examples = {0}; /* by the key in layer 0 */
     size_t count = 0;
-    Match match;
-    for (int pass = 0; pass < 2; pass++)
-        FOR_EACH(entry, model->params) {
-            const Param *param = *entry;
-            const char *key = keys[param->index];
-            if (!key || is_object(param) || !pattern_match_any(&family->layers, key, &match))
-                continue;
-            if (!pass && !match_number(&match, "layer"))
-                map_set(arena, &first_layer, key, (void *)param->value.whole);
-            const Logical *example =
-                pass ? map_get(&first_layer, match_renumber(arena, &match, "layer", 0)) : NULL;
-            if (pass && !logical_alike(example, param->value.whole))
-                return false;
-            count += (size_t)pass;
-        }
-    return count == first_layer.count * (size_t)model_count_numbered(model, &family->layers, "layer");
+    FOR_EACH(entry, model->params) {
+        const Param *param = *entry;
+        Match match;
+        if (!keys[param->index] || is_object(param) || !pattern_match_any(layers, keys[param->index], &match))
+            continue;
+        const char *key = match_renumber(arena, &match, "layer", 0);
+        if (!map_get(&examples, key))
+            map_set(arena, &examples, key, (void *)param->value.whole);
+        if (!logical_alike(map_get(&examples, key), param->value.whole))
+            return false;
+        count++;
+    }
+    return count == examples.count * (size_t)model_count_numbered(model, layers, "layer");
 }
 
 /* ---- Entries ---- */
@@ -176,19 +173,17 @@ static void add_torch_dist_files(Plan *plan)
     common.numbers_layers = !writing.stacks_layers;
 
     add_objects(&writing, of_keys, keys);
-    for (int of_state = 0; of_state <= common.has_optimizer; of_state++)
-        FOR_EACH(entry, model->params) {
-            const Param *param = *entry;
-            const char *key = keys[param->index];
-            if (key && !is_object(param) && of_state)
-                add_state(&writing, param, key, &common);
-            else if (key && !is_object(param))
-                add_value(&writing, "", key, param, plan_whole(plan->arena, plan, param, NULL), NULL);
-        }
+    FOR_EACH(param, model->params)
+        if (keys[(*param)->index] && !is_object(*param))
+            add_value(&writing, "", keys[(*param)->index], *param,
+                      plan_whole(plan->arena, plan, *param, NULL), NULL);
+    FOR_EACH(param, model->params)
+        if (common.optimizer && keys[(*param)->index] && !is_object(*param))
+            add_state(&writing, *param, keys[(*param)->index], &common);
     arena_clear(of_keys);
     archives_finish(writing.archives);
     common_add_files(plan, common);
-    run_config_add(plan, common.has_optimizer);
+    run_config_add(plan, common.optimizer != NULL);
 }
 
 const Writer torch_dist_writer = {"torch_dist", add_torch_dist_files, .codecs = CODEC_FOR_SHARDS,
