@@ -38,15 +38,14 @@ static void find_megatron(Folder *folder)
     if (folder->site->descriptor)
         return;
     Checkpoint *checkpoint = NULL;
-    int form = 0;
     FOR_EACH(name, folder->names) {
         Match match;
         int numbers = count_numbers(name, &match);
-        if (!numbers || (form && numbers != form))
+        if (!numbers || (checkpoint && numbers != megatron_state(&checkpoint->model)->numbers))
             continue;
         if (!checkpoint)
             checkpoint = checkpoint_add(folder, &megatron_reader, NEW(folder->arena, Megatron));
-        form = megatron_state(&checkpoint->model)->numbers = numbers;
+        megatron_state(&checkpoint->model)->numbers = numbers;
         size_include_rank(&checkpoint->model.sizes.mp, match_number(&match, "rank"), folder, name->name);
         widen(folder, &match, "second", &checkpoint->model.sizes.pp);
         widen(folder, &match, "third", &checkpoint->model.sizes.ep);

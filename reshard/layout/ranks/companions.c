@@ -1,6 +1,6 @@
 #include "reshard/layout/ranks/companions.h"
 
-#include "reshard/layout/zero/zero.h"
+#include "reshard/layout/ranks/ranks.h"
 
 static const char OPTIMIZER_KEY[] = "optimizer";
 
@@ -17,12 +17,6 @@ struct Companions {
     ShardSet *trainer;
     const StageState *state;
 };
-
-/* The trainer's files in one view. */
-typedef struct {
-    const ShardSet *set;
-    const StagePlan *optimizer;
-} TrainerPlan;
 
 /* ---- Further weights ---- */
 
@@ -95,23 +89,22 @@ static ShardSet *open_trainer(Checkpoint *checkpoint, const Match *shard)
 
 static const Recipe *build_trainer(Arena *arena, const VirtualFile *file)
 {
-    const TrainerPlan *trainer = file->subject;
-    Builder *builder = builder_begin(arena, file->plan, trainer->set, file->place.mp);
-    zero_put(builder, trainer->optimizer);
+    const ShardSet *set = file->plan->model->templates.ranks->companions->trainer;
+    const StagePlan *optimizer = file->subject;
+    Builder *builder = builder_begin(arena, file->plan, set, file->place.mp);
+    zero_put(builder, optimizer);
     /* The reader loads whatever is under the key, even None. */
-    if (!trainer->optimizer)
+    if (!optimizer)
         object_remove(arena, builder->graph.root, OPTIMIZER_KEY);
     return builder_finish(builder);
 }
 
-static const TrainerPlan *plan_trainer(Plan *plan, const Companions *companions)
+static const StagePlan *plan_optimizer(Plan *plan, const Companions *companions)
 {
-    TrainerPlan *trainer = NEW(plan->arena, TrainerPlan);
     OptimizerTarget target = {.origin = companions->state,
                               .params = named_params(plan->arena, plan->model->templates.sets.items[0]),
                               .keeps_empty_groups = true};
-    *trainer = (TrainerPlan){companions->trainer, zero_plan(plan, &target, 0)};
-    return trainer;
+    return zero_plan(plan, &target, 0);
 }
 
 /* ---- All of them ---- */
@@ -157,14 +150,14 @@ void companions_add_files(Plan *plan, const Companions *companions)
     if (!companions)
         return;
     Arena *arena = plan->arena;
-    const TrainerPlan *trainer = companions->trainer ? plan_trainer(plan, companions) : NULL;
+    const StagePlan *optimizer = companions->trainer ? plan_optimizer(plan, companions) : NULL;
     for (int rank = 0; rank < plan->sizes.mp; rank++) {
         FOR_EACH(weights, companions->weight_files)
             plan_add_shard(plan, match_renumber(arena, &weights->name, "rank", rank), builder_build_bare,
                            weights->set, rank);
-        if (trainer)
+        if (companions->trainer)
             plan_add_shard(plan,
                            trainer_name(arena, plan->model->family, &companions->shard, rank, plan->sizes.mp),
-                           build_trainer, trainer, rank);
+                           build_trainer, optimizer, rank);
     }
 }
