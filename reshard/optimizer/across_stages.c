@@ -40,8 +40,8 @@ static size_t find_like(const Optimizer *optimizer, const Group *group, size_t f
     return optimizer->groups.count;
 }
 
-/* Returns the place of one of the stage's groups, which is not before `from`. */
-static size_t place_group(Arena *arena, const StageState *stage, size_t index, size_t from)
+/* Finds one of the stage's groups among the shared ones from `from` on, or inserts it. Returns its place. */
+static size_t merge_group(Arena *arena, const StageState *stage, size_t index, size_t from)
 {
     Optimizer *optimizer = stage->optimizer;
     const Group *group = &stage->groups.items[index];
@@ -108,7 +108,7 @@ void stage_enter(Arena *arena, const StageState *stage)
 
     SharedGroup *previous = NULL;
     for (size_t index = 0, next = 0; index < stage->groups.count; index++) {
-        size_t place = place_group(arena, stage, index, next);
+        size_t place = merge_group(arena, stage, index, next);
         SharedGroup *shared = optimizer->groups.items[place];
         if (previous)
             add_follower(arena, previous, shared);

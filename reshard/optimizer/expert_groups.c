@@ -86,18 +86,18 @@ bool expert_group_continues(Plan *plan, const Optimizer *optimizer, size_t index
     return continues;
 }
 
-static void add_divided(Plan *plan, const Group *whole, Groups *groups)
+static void add_divided(Plan *plan, const Group *group, Groups *groups)
 {
     Arena *arena = plan->arena;
-    Object *options = object_clone(arena, whole->options, NULL);
+    Object *options = object_clone(arena, group->options, NULL);
     if (named_ep(options))
         object_set(arena, options, "name",
                    object_string(arena, arena_printf(arena, "ep_size_%d", plan->sizes.ep)));
-    const Group empty = {.options = options, .shared = whole->shared};
+    const Group empty = {.options = options, .shared = group->shared};
     int64_t limit = expert_group_limit(&plan->facts);
     int64_t elements = 0;
     PUSH(arena, *groups, empty);
-    FOR_EACH(member, whole->members) {
+    FOR_EACH(member, group->members) {
         if (elements && elements + elements_of(member) > limit) {
             PUSH(arena, *groups, empty);
             elements = 0;

@@ -67,16 +67,14 @@ const StageState *optimizer_read(Checkpoint *checkpoint, const OptimizerSource *
 /* The options of the group that trains `param` on any stage of this one's optimizer, or NULL. */
 const Object *optimizer_group_of(const StageState *stage, const Param *param);
 
-/* Refuses if the state that this stage's optimizer gave the params cannot be cut, or differs between stages.
- */
+/* Refuses if the state of this stage's optimizer cannot be cut, or differs between stages. */
 void optimizer_check_state(Plan *plan, const StageState *stage);
 
 typedef struct {
-    const StageState
-        *origin;        /* the source stage that gives all but the state: loss scale, wrapper, spelling */
-    NamedParams params; /* from any source stages; must last as long as the plan */
-    bool keeps_empty_groups; /* as torch's optimizers do; DeepSpeed's engine removes them */
-    Team experts;            /* as in OptimizerSource */
+    const StageState *origin; /* the source stage that gives the loss scale, wrapper and spelling */
+    NamedParams params;       /* from any source stages; must last as long as the plan */
+    bool keeps_empty_groups;  /* as torch's optimizers do; DeepSpeed's engine removes them */
+    Team experts;             /* as in OptimizerSource */
 } OptimizerTarget;
 
 typedef struct StagePlan StagePlan;

@@ -76,10 +76,10 @@ static Groups regroup(Plan *plan, const OptimizerTarget *target)
     FOR_EACH(shared, optimizer->groups)
         PUSH(arena, all, (Group){.options = shared_example(*shared)->options, .shared = *shared});
     bool halves = plan->model->family->halves_first_group && all.count == HALVED_GROUPS;
-    for (size_t i = 0, whole = 0; i < all.count; i++) {
+    for (size_t i = 0, first = 0; i < all.count; i++) {
         if (!(halves && i == 1) && !expert_group_continues(plan, optimizer, i))
-            whole = i;
-        map_set_at(arena, &by_shared, all.items[i].shared, &all.items[whole]);
+            first = i;
+        map_set_at(arena, &by_shared, all.items[i].shared, &all.items[first]);
     }
     FOR_EACH(named, target->params) {
         Trained *trained = map_get_at(&optimizer->trained, param_owner(named->param));

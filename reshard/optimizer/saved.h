@@ -1,5 +1,4 @@
-/* One pickled optimizer, whatever wraps it: torch's dict of `state` and `param_groups`, and master weights.
- */
+/* One pickled optimizer, in any wrapper: torch's dict of `state` and `param_groups`, and master weights. */
 #pragma once
 
 #include "reshard/store/shards.h"
@@ -52,6 +51,6 @@ bool saved_count(Arena *arena, const Object *object, int64_t *count);
  * `saved`, of any in `object`. */
 const char *stray_tensor(Arena *arena, const Object *object, const Saved *saved);
 
-/* Makes object_clone() put these groups and indices for those of `origin`. Sets each group's `params`. */
+/* Makes object_clone() replace the groups and indices of `origin` with these. Sets each group's `params`. */
 void saved_substitute(Arena *arena, const Saved *origin, const Objects *groups, const Indices *indices,
                       Map *copies);

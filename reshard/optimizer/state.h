@@ -107,7 +107,7 @@ bool group_is_of_experts(const Object *options);
 /* The most elements that the job puts in such a group. */
 int64_t expert_group_limit(Facts *facts);
 
-/* Who divides the buffers of the group with these options, among `dp` ranks. */
+/* Which of `dp` ranks divide the buffers of the group with these options. */
 Team group_team(const Object *options, Team experts, int dp);
 /* The same for one index of a source stage. */
 Team index_team(const StageState *stage, size_t index);
@@ -125,14 +125,15 @@ Groups expert_groups_divide(Plan *plan, const Groups *groups);
 
 /* The parameters of every index, in the order they are stored. */
 NamedParams *match_params(Arena *arena, const Model *model, StageState *stage);
+/* ---- read_state.c ---- */
+
 /* Pointers into the params, by name. */
 Map params_by_name(Arena *arena, const NamedParams *params);
 
-/* For each place in a buffer of `count` parameters shuffled by round_robin_gradients, the one that is there.
- */
-size_t *round_robin_order(Arena *arena, size_t count, int dp);
-
 /* ---- join_state.c ---- */
+
+/* For each place in a buffer that round_robin_gradients has shuffled, the number of the parameter there. */
+size_t *round_robin_order(Arena *arena, size_t count, int dp);
 
 /* Fills in the stage's `saved`, `format` and `groups`, and gives its params their state. */
 void stage_join(Arena *arena, const Model *model, StageState *stage);
@@ -167,7 +168,6 @@ typedef VECTOR(IndexPlan) IndexPlans;
 
 IndexPlans stage_indices(Arena *arena, const StagePlan *stage, int rank);
 
-/* Enters the state of the rank at `place` in `copies`, so that object_clone() puts it for that of `origin`.
- */
+/* Makes object_clone() with `copies` replace the state of `origin` with that of the rank at `place`. */
 void stage_compose(Arena *arena, const StagePlan *stage, const IndexPlans *index_plans, Grid place,
                    const Saved *origin, Map *copies);

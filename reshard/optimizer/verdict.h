@@ -19,7 +19,7 @@ typedef struct {
     const char *param, *file;
 } StateValue;
 
-/* On one optimizer. Each is the first reason that was found, or NULL. */
+/* Whether one optimizer's state may be cut. Each field is the first such reason that was found, or NULL. */
 typedef struct {
     const char *refusal;
     const char *doubt;

@@ -33,8 +33,7 @@ Object *builder_copy_of(const Builder *builder, const Object *original);
 /* Empties and returns the dict of weights at `path`; NULL means the template itself. */
 Object *builder_weights(Builder *builder, const char *path);
 
-/* Puts the rank's piece of `param` in `weights`, nested as in the source. `key` replaces its own unless NULL.
- */
+/* Puts the rank's piece of `param` in `weights`, nested as in the source, under `key` or else its own. */
 void builder_put(Builder *builder, Object *weights, const Param *param, const char *key);
 
 /* Rewrites the fields that name a size, and lays out the file. */

@@ -91,7 +91,7 @@ const Logical *plan_whole(Arena *arena, const Plan *plan, const Param *param, co
 /* One rank's piece of its optimizer state, which keeps its type. */
 const Logical *plan_state_piece(Arena *arena, const Plan *plan, const Param *param, const State *state,
                                 int rank);
-/* The shape of both. */
+/* The shape of a piece, of the weights or of their state. */
 Shape plan_piece_shape(const Plan *plan, const Param *param, int rank);
 
 /* Whether process `rank` of a job of `ranks` is known to load the file. */

@@ -37,9 +37,10 @@ static const Codec *choose_codec(const Plan *plan, const Param *param)
         return NULL;
     if (!plan->view.quant)
         return param->quantized ? param->quantized->codec : NULL;
-    bool is_taken = is_grouped(plan) ? kind_of(plan, param) >= 0
-                                     : pattern_match_any(&plan->model->family->quant_rows, param->name, NULL);
-    return is_taken ? plan->view.quant : NULL;
+    bool is_chosen = is_grouped(plan)
+                         ? kind_of(plan, param) >= 0
+                         : pattern_match_any(&plan->model->family->quant_rows, param->name, NULL);
+    return is_chosen ? plan->view.quant : NULL;
 }
 
 static bool keeps_integers(const Plan *plan, const Param *param, const Codec *codec)

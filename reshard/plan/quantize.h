@@ -1,5 +1,4 @@
-/* quant=: which weights are quantized, and where their scales go. Each rank's piece is quantized on its own.
- */
+/* quant=: which weights are quantized, and where their scales go. Each piece is quantized on its own. */
 #pragma once
 
 #include "reshard/model/quantized.h"

@@ -66,8 +66,7 @@ static const char *misfit_text(Arena *arena, const Param *param, const Shape *pr
         prediction_text(arena, predicted, param->value.whole->shape.axes));
 }
 
-/* A model that the built-in rules do not cover may have a second tower, which the settings do not describe.
- */
+/* A model that the built-in rules do not cover may have a second tower, with sizes of its own. */
 static bool outgrows_family(const Model *source)
 {
     FOR_EACH(param, source->params)

@@ -13,8 +13,7 @@
 
 typedef struct {
     int pp, vpp;
-    const int
-        *bounds; /* the first layer of each model chunk (which may be empty), then the count of layers */
+    const int *bounds; /* each model chunk's first layer, then the count of layers; a chunk may be empty */
 } Stages;
 
 /* Model chunks as equal as can be, the longer ones first. */

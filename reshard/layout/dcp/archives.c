@@ -26,7 +26,7 @@ typedef struct {
     const char *file;
 } Archive;
 
-typedef VECTOR(Archive *) ArchiveRun;
+typedef VECTOR(Archive *) ArchiveFile;
 
 /* One name of one archive. */
 typedef struct {
@@ -42,7 +42,7 @@ struct Archives {
     Map listings; /* by name */
     size_t listing_count;
     VECTOR(Mention) mentions;
-    VECTOR(ArchiveRun *) files;
+    VECTOR(ArchiveFile *) files;
     uint64_t file_size; /* of the last */
     Map by_object;
     Map by_form; /* an archive of the same length */
@@ -109,10 +109,10 @@ static const Archive *store(Archives *archives, Archive content)
     Arena *arena = archives->plan->arena;
     Archive *archive = arena_copy(arena, &content, sizeof content);
     measure(archives, archive);
-    ArchiveRun *file = archives->files.count ? archives->files.items[archives->files.count - 1] : NULL;
+    ArchiveFile *file = archives->files.count ? archives->files.items[archives->files.count - 1] : NULL;
     if (!file || file->count == FILE_ARCHIVES || archives->file_size + archive->lengths[1] > FILE_BYTES) {
         archive->file = arena_printf(arena, "__%zu_0.distcp", archives->files.count);
-        PUSH(arena, archives->files, file = NEW(arena, ArchiveRun));
+        PUSH(arena, archives->files, file = NEW(arena, ArchiveFile));
         archives->file_size = 0;
     } else {
         archive->file = file->items[0]->file;
@@ -160,9 +160,9 @@ void archives_add_tensor(Archives *archives, const EntryName *name, const EntryN
     int64_t step = (section - 1) / (int64_t)(bytes / (uint64_t)sections / CHUNK_BYTES + 1) + 1;
     for (int64_t row = 0, count; row < rows; row += count) {
         count = MIN(MIN(step, section - row % section), rows - row);
-        const Logical *part = rows > 1 ? logical_narrow(arena, tensor, 0, row, count) : tensor;
+        const Logical *chunk = rows > 1 ? logical_narrow(arena, tensor, 0, row, count) : tensor;
         const Archive *archive =
-            store(archives, (Archive){part, .axes = {name->axes, alias ? alias->axes : -1}});
+            store(archives, (Archive){chunk, .axes = {name->axes, alias ? alias->axes : -1}});
         mention(archives, name, tensor, (Mention){.first_row = row, .archive = archive});
         if (alias)
             mention(archives, alias, tensor,
@@ -238,21 +238,21 @@ static const Recipe *build_metadata(Arena *arena, const VirtualFile *file)
     return bytes;
 }
 
-static const Recipe *build_run(Arena *arena, const VirtualFile *file)
+static const Recipe *build_file(Arena *arena, const VirtualFile *file)
 {
-    const ArchiveRun *run = file->subject;
-    const Recipe **parts = NEW_ARRAY(arena, const Recipe *, run->count);
+    const ArchiveFile *held = file->subject;
+    const Recipe **parts = NEW_ARRAY(arena, const Recipe *, held->count);
     uint64_t first_size;
-    for (size_t i = 0; i < run->count; i++)
+    for (size_t i = 0; i < held->count; i++)
         parts[i] =
-            lay_out(arena, run->items[i], run->items[i]->rows, !file->plan->options->no_crc, &first_size);
-    return recipe_concat(arena, parts, run->count);
+            lay_out(arena, held->items[i], held->items[i]->rows, !file->plan->options->no_crc, &first_size);
+    return recipe_concat(arena, parts, held->count);
 }
 
 void archives_finish(Archives *archives)
 {
     Plan *plan = archives->plan;
-    FOR_EACH(run, archives->files)
-        plan_add_shard(plan, (*run)->items[0]->file, build_run, *run, 0);
+    FOR_EACH(file, archives->files)
+        plan_add_shard(plan, (*file)->items[0]->file, build_file, *file, 0);
     plan_add(plan, (VirtualFile){.path = ".metadata", .build = build_metadata, .subject = archives});
 }

@@ -16,7 +16,7 @@
 static const char MASTER[] = "param";
 
 typedef struct {
-    int part, group, buffer, bucket;
+    int chained, group, buffer, bucket;
 } BucketKey;
 
 typedef struct {
@@ -27,43 +27,43 @@ typedef struct {
     Objects keys; /* of each kind as a State */
     Grid sizes;   /* of the job */
     int expert_mp;
-    bool has_two; /* optimizers */
+    bool experts_apart; /* whether the experts have an optimizer of their own */
     OrderedParams params;
 } Unpacker;
 
-/* The name after any "chained_I.". */
-static const char *split_part(const char *name, int *part)
+/* Returns the name after any "chained_I.", and stores I. */
+static const char *strip_chained(const char *name, int *chained)
 {
     Match match;
-    bool is_chained = pattern_match("chained_{part}.*", name, &match);
-    *part = is_chained ? (int)match_number(&match, "part") : 0;
-    if (*part > CHAINED_EXPERTS)
+    bool has_prefix = pattern_match("chained_{chained}.*", name, &match);
+    *chained = has_prefix ? (int)match_number(&match, "chained") : 0;
+    if (*chained > CHAINED_EXPERTS)
         refuse("%s is of a chain of more than two optimizers", name);
-    return is_chained ? match.captures[1].text : name;
+    return has_prefix ? match.captures[1].text : name;
 }
 
 Object *buckets_describe(Distributed *saved, const BucketEntries *entries)
 {
-    Object *parts = object_container(saved->arena, OBJECT_LIST);
+    Object *chain = object_container(saved->arena, OBJECT_LIST);
     FOR_EACH(entry, *entries) {
-        int part;
+        int chained;
         Match match;
         if (!pattern_match("optimizer.distributed.dp_group_idx_0.*/shard_0_1",
-                           split_part((*entry)->name, &part), &match))
+                           strip_chained((*entry)->name, &chained), &match))
             continue;
         const char *key = pattern_fill(saved->scratch, "*", &match);
         if (!strcmp(key, "param_state"))
             refuse("%s has optimizer state of the type dp_zero_gather_scatter",
                    saved->checkpoint->folder->label);
-        while (!object_at(parts, part))
-            object_append(saved->arena, parts, object_container(saved->arena, OBJECT_DICT));
+        while (!object_at(chain, chained))
+            object_append(saved->arena, chain, object_container(saved->arena, OBJECT_DICT));
         if (!pattern_match("per_bucket_*", key, NULL))
-            object_set(saved->arena, object_at(parts, part), key, torch_dist_object(saved, *entry));
+            object_set(saved->arena, object_at(chain, chained), key, torch_dist_object(saved, *entry));
     }
-    if (!parts->items.count)
+    if (!chain->items.count)
         refuse("%s has optimizer state of a form that ckptfs does not know",
                saved->checkpoint->folder->label);
-    return parts->items.count > 1 ? parts : parts->items.items[0];
+    return chain->items.count > 1 ? chain : chain->items.items[0];
 }
 
 /* ---- The buckets ---- */
@@ -71,11 +71,11 @@ Object *buckets_describe(Distributed *saved, const BucketEntries *entries)
 static void add_bucket(Unpacker *unpacker, const DcpEntry *entry)
 {
     Arena *scratch = unpacker->saved->scratch;
-    int part;
+    int chained;
     Match match;
     if (!pattern_match(
             "optimizer.distributed.dp_group_idx_{group}.gbuf_idx_{buffer}.dtype_*.bucket_idx_{bucket}.*",
-            split_part(entry->name, &part), &match) ||
+            strip_chained(entry->name, &chained), &match) ||
         entry->shape.axes != 1)
         refuse("%s in %s is optimizer state of a form that ckptfs does not know", entry->name,
                *unpacker->saved->name);
@@ -88,12 +88,12 @@ static void add_bucket(Unpacker *unpacker, const DcpEntry *entry)
         PUSH(scratch, unpacker->keys,
              strcmp(kind, MASTER) ? object_string(unpacker->saved->arena, kind) : NULL);
     }
-    BucketKey key = {part, (int)match_number(&match, "group"), (int)match_number(&match, "buffer"),
+    BucketKey key = {chained, (int)match_number(&match, "group"), (int)match_number(&match, "buffer"),
                      (int)match_number(&match, "bucket")};
     void **by_kind = map_place(scratch, &unpacker->buckets, &key, sizeof key);
     *by_kind = *by_kind ? *by_kind : NEW(scratch, Map);
     map_set(scratch, *by_kind, kind, (void *)distributed_tensor(unpacker->saved, entry));
-    unpacker->has_two |= part == CHAINED_EXPERTS;
+    unpacker->experts_apart |= chained == CHAINED_EXPERTS;
 }
 
 /* NULL if there is none. */
@@ -155,11 +155,11 @@ static void take_state(const Unpacker *unpacker, const Param *param, BucketKey k
     for (size_t kind = 0; kind < unpacker->kinds.count; kind++) {
         const Logical **pieces = NEW_ARRAY(arena, const Logical *, (size_t)ranks);
         for (int rank = 0; rank < ranks; rank++) {
-            BucketKey own = {key.part, key.group + rank, key.buffer, slot.bucket};
+            BucketKey own = {key.chained, key.group + rank, key.buffer, slot.bucket};
             const Logical *bucket = bucket_at(unpacker, own, unpacker->kinds.items[kind]);
             if (!bucket ||
                 bucket->shape.size[0] !=
-                    bucket_length(unpacker, (BucketKey){key.part, key.group, key.buffer, slot.bucket}))
+                    bucket_length(unpacker, (BucketKey){key.chained, key.group, key.buffer, slot.bucket}))
                 refuse_misfit(unpacker);
             pieces[rank] = flat_view(arena, bucket, slot.start, &shape);
         }
@@ -187,13 +187,14 @@ typedef struct {
     bool is_first, is_last;
 } LayerSpan;
 
-/* Those of one optimizer on one expert rank. */
-static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, Chained part, int expert_rank)
+/* The span's params that one optimizer trains on one expert rank. */
+static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, Chained chained,
+                        int expert_rank)
 {
     Facts *facts = &unpacker->saved->checkpoint->facts;
     int64_t experts = facts_count(facts, "saved_experts");
     Param *embedding = model_tied_embedding(unpacker->model);
-    bool has_copies = embedding && span.is_last && !span.is_first && part == CHAINED_DENSE;
+    bool has_copies = embedding && span.is_last && !span.is_first && chained == CHAINED_DENSE;
     Params params = {0};
     if (has_copies && value_is_true(facts_get(facts, "$last_stage_embeds")))
         PUSH(arena, params, embedding);
@@ -201,8 +202,8 @@ static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, 
         bool is_here = entry->layer == BEFORE_LAYERS  ? span.is_first
                        : entry->layer == AFTER_LAYERS ? span.is_last
                                                       : entry->layer >= span.first && entry->layer < span.end;
-        bool is_apart = unpacker->has_two && entry->expert >= 0;
-        if (is_here && is_apart == (part == CHAINED_EXPERTS) &&
+        bool is_apart = unpacker->experts_apart && entry->expert >= 0;
+        if (is_here && is_apart == (chained == CHAINED_EXPERTS) &&
             (!is_apart || (experts && (int64_t)entry->expert * unpacker->sizes.ep / experts == expert_rank)))
             PUSH(arena, params, entry->param);
     }
@@ -211,7 +212,7 @@ static Params params_of(const Unpacker *unpacker, Arena *arena, LayerSpan span, 
     return params;
 }
 
-/* Returns the end of its layers. */
+/* Tries ever more layers until they fill the model chunk's dense buffer. Returns the end of those layers. */
 static int take_dense(const Unpacker *unpacker, Arena *scratch, LayerSpan span, int model_chunk, int layers)
 {
     BucketKey key = {CHAINED_DENSE, model_chunk % unpacker->sizes.pp * unpacker->sizes.mp,
@@ -224,7 +225,7 @@ static int take_dense(const Unpacker *unpacker, Arena *scratch, LayerSpan span, 
     refuse_misfit(unpacker);
 }
 
-/* Returns whether the model chunk has any. */
+/* Returns whether the model chunk has experts with an optimizer of their own. */
 static bool take_experts(const Unpacker *unpacker, Arena *scratch, LayerSpan span, int stage, int buffer)
 {
     for (int rank = 0; rank < unpacker->sizes.ep; rank++) {

@@ -160,8 +160,8 @@ static void read_weight(Distributed *saved, const Plain *plain, const DcpEntry *
         distributed_add(saved, &saved->checkpoint->model, name, NULL, distributed_object(saved, entry));
 }
 
-/* get_state_dict() files a parameter's state as "state.NAME.exp_avg". A single number is the same everywhere.
- */
+/* The param whose state the entry is: get_state_dict() names that "state.NAME.exp_avg". NULL for a single
+ * number, which every rank gets unchanged. */
 static const Param *followed_param(const Distributed *saved, const DcpEntry *entry, size_t depth,
                                    Verdict *verdict)
 {

@@ -6,7 +6,7 @@
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/store/neighbour.h"
 
-/* Not the spelling under which rules ask whether it is there. */
+/* Rules open "run_config.yaml" only to test that it exists; "./" makes this a neighbour of its own. */
 static const char PATH[] = "./run_config.yaml";
 
 static void copy_settings(Arena *arena, Object *args, const Object *mapping)

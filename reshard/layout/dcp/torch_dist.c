@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     Distributed *saved;
     Arena *scratch;
-    const Family *family; /* whose names are used; the checkpoint's can be detected only from them */
+    const Family *family; /* names the entries; the checkpoint's own is detected from those names */
     VECTOR(Item) items, state;
     BucketEntries buckets;
     const char *problem;  /* why no view can keep the optimizer, or NULL */
@@ -211,7 +211,7 @@ static Object *make_root(Reading *reading)
     if (!object_is_mapping(root))
         refuse("%scommon.pt holds no dict; restore that file", folder->label);
     object_update(arena, root, reading->other_states);
-    /* The first describes the distributed files. The second is incomplete without each rank's part. */
+    /* content_metadata describes the distributed files, and rerun_state_machine lacks each rank's state. */
     object_remove(arena, root, "content_metadata");
     object_remove(arena, root, "rerun_state_machine");
     object_set(arena, root, "model", object_ordered_dict(arena));

@@ -151,8 +151,7 @@ static void check_expressible(Plan *plan)
         refuse("%s: format=torch_dist cannot express quant=; leave one of them out", model->label);
     if (model->sizes.mp > 1 || model->sizes.ep > 1)
         model_require_cuts(plan->arena, model);
-    /* A job loads it at any sizes. Those of the view go into its `args` and flags, so they must be possible.
-     */
+    /* The files load at any sizes, but the view's go into `args` and the flags, so they must be valid. */
     megatron_stages(plan);
     plan_local_experts(plan);
 }

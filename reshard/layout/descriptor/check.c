@@ -33,7 +33,7 @@ typedef struct {
     Arena *scratch;
     Checkpoint *checkpoint;
     bool heeds_version;
-    bool is_guess; /* the layout of QKV is */
+    bool is_guess; /* no file records the layout of QKV */
 } Judge;
 
 static Judge judge_of(Arena *scratch, Checkpoint *checkpoint)

@@ -1,4 +1,4 @@
-/* Telling a descriptor, whole or damaged, from any other file. */
+/* Detecting whether a file is a descriptor, intact or damaged. */
 #pragma once
 
 #include "reshard/format/object.h"

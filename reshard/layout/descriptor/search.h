@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct DescriptorSearch {
     Descriptor *found;
-    bool is_in_source; /* whether that is */
+    bool is_in_source; /* whether `found` lies within the source */
     VECTOR(Suspect) suspects;
 } DescriptorSearch;
 

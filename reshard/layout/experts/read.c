@@ -150,7 +150,7 @@ static void read_partitioned(Checkpoint *checkpoint, Experts *experts)
 }
 
 /* Claims the files of a job without ZeRO, and returns for how many ranks there are any. */
-static int find_whole(Folder *folder)
+static int find_plain(Folder *folder)
 {
     int ranks = 0;
     FOR_EACH(name, folder->names) {
@@ -164,7 +164,7 @@ static int find_whole(Folder *folder)
     return ranks;
 }
 
-static ShardSet *open_whole(Checkpoint *checkpoint, int rank)
+static ShardSet *open_plain(Checkpoint *checkpoint, int rank)
 {
     Folder *folder = checkpoint->folder;
     const char *file = experts_optimizer_name(folder->arena, rank);
@@ -174,15 +174,15 @@ static ShardSet *open_whole(Checkpoint *checkpoint, int rank)
     return folder_open_shards(folder, &file, 1);
 }
 
-static void read_whole(Checkpoint *checkpoint, Experts *experts, int found)
+static void read_plain(Checkpoint *checkpoint, Experts *experts, int found)
 {
     Arena *arena = checkpoint->folder->arena;
-    const ShardSet *first = open_whole(checkpoint, 0);
+    const ShardSet *first = open_plain(checkpoint, 0);
     int recorded = expert_groups_ep(arena, first, false);
     int ep = recorded ? recorded : found;
     set_ep(checkpoint, experts, ep < found ? 0 : ep, first->names[0]);
     for (int rank = 0; rank < ep; rank++) {
-        OptimizerSource source = {.set = rank ? open_whole(checkpoint, rank) : first,
+        OptimizerSource source = {.set = rank ? open_plain(checkpoint, rank) : first,
                                   .params = experts_params(arena, experts, rank, ep),
                                   .model_files = experts->set};
         check_ep(arena, source.set, first, recorded, false);
@@ -192,11 +192,11 @@ static void read_whole(Checkpoint *checkpoint, Experts *experts, int found)
 
 void experts_read_optimizer(Checkpoint *checkpoint, Experts *experts)
 {
-    int found = find_whole(checkpoint->folder);
+    int found = find_plain(checkpoint->folder);
     bool is_zero = zero_is_used(checkpoint, experts->set);
     checkpoint->optimizer = is_zero ? "ZeRO" : found ? "plain" : NULL;
     if (checkpoint->folder->with_optimizer && is_zero)
         read_partitioned(checkpoint, experts);
     else if (checkpoint->folder->with_optimizer && found)
-        read_whole(checkpoint, experts, found);
+        read_plain(checkpoint, experts, found);
 }

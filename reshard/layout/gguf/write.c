@@ -17,7 +17,7 @@ typedef struct {
     const DType **dtypes; /* by the index of a param that has no codec */
 } Contents;
 
-static const Object *graph_at(const Plan *plan, const char *path)
+static const Object *template_at(const Plan *plan, const char *path)
 {
     return object_path(plan->model->evidence.root, path);
 }
@@ -32,8 +32,8 @@ static const char *type_name(Arena *scratch, const Plan *plan, const Param *para
         return FLOAT32->name;
     if (!pattern_match("blk.{layer}.*.weight", param->name, &match))
         pattern_match("*.weight", param->name, &match);
-    const Object *type = object_get(graph_at(plan, "types"), pattern_fill(scratch, "*", &match));
-    type = type ? type : graph_at(plan, "types.matrix");
+    const Object *type = object_get(template_at(plan, "types"), pattern_fill(scratch, "*", &match));
+    type = type ? type : template_at(plan, "types.matrix");
     return object_text(object_is_sequence(type) ? object_at(type, match_number(&match, "layer")) : type);
 }
 
@@ -96,7 +96,7 @@ static GgufTensor tensor_of_param(Arena *arena, const Plan *plan, const Param *p
     if (codec)
         return (GgufTensor){param->name, whole->shape, codec->gguf_type,
                             logical_bytes(arena, plan_encode(arena, plan, param, 0).values)};
-    const char *raised = object_text(graph_at(plan, "plus_one"));
+    const char *raised = object_text(template_at(plan, "plus_one"));
     const Logical *values = raised && pattern_match(raised, param->name, NULL)
                                 ? plus_one(arena, whole)
                                 : logical_as_type(arena, whole, dtype);
@@ -118,7 +118,7 @@ static const Recipe *build(Arena *arena, const VirtualFile *file)
 {
     const Plan *plan = file->plan;
     const Contents *contents = file->subject;
-    const Object *vectors = graph_at(plan, "vectors");
+    const Object *vectors = template_at(plan, "vectors");
     VECTOR(GgufTensor) tensors = {0};
     if (vectors)
         FOR_EACH(member, vectors->members)
@@ -144,8 +144,8 @@ static void add_gguf(Plan *plan)
 {
     Arena *scratch = arena_child(plan->arena);
     GgufList keys = {.arena = scratch};
-    add_keys(&keys, "general", graph_at(plan, "general"));
-    add_keys(&keys, object_text(graph_at(plan, "general.architecture")), graph_at(plan, "gguf"));
+    add_keys(&keys, "general", template_at(plan, "general"));
+    add_keys(&keys, object_text(template_at(plan, "general.architecture")), template_at(plan, "gguf"));
     tokenizer_write(plan, &keys);
     Contents *contents = NEW(plan->arena, Contents);
     *contents = (Contents){recipe_literal(plan->arena, keys.bytes.items, keys.bytes.count), keys.count,

@@ -17,7 +17,7 @@ static const char FILE_NAME[] = "distrib_optim.pt";
 struct DistribOptim {
     ShardSet **sets;     /* like the checkpoint's */
     const Object *types; /* the key of every buffer */
-    bool never_pads;     /* its job */
+    bool never_pads;     /* the source's job is an older one, which pads no parameter */
     Object *keys[KINDS]; /* of each kind of state */
 };
 
@@ -34,10 +34,10 @@ enum { UNKNOWN_BUCKETS = -1, NO_PADDING = 1 /* as if each parameter ended a buck
 typedef struct {
     int64_t *starts; /* by the param's place in the model chunk */
     int64_t elements;
-    const Param *padded; /* the first that is, or would be but for a bucket's end; or NULL */
+    const Param *padded; /* the first param that is padded unless a bucket ends there; or NULL */
 } BufferLayout;
 
-/* How a job divides the buffers of a model chunk. Only the first one's are divided by size. */
+/* How a job divides a model chunk's buffers into buckets. It does so by size only in the first. */
 typedef struct {
     int64_t size;       /* at which a bucket ends; 0 for none; or UNKNOWN_BUCKETS */
     const char *shared; /* an embedding with a copy on another stage, which so has a bucket of its own */

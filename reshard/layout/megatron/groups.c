@@ -27,7 +27,7 @@ Object *megatron_groups(const Object *optimizer)
     return groups;
 }
 
-/* Megatron Core 0.6 to 0.15 do, and these keys came with 0.6 and 0.16. */
+/* True of Megatron Core 0.6 to 0.15: is_decoupled_lr came with 0.6, and default_config with 0.16. */
 bool megatron_groups_follow_model(const Object *optimizer)
 {
     const Object *first = object_at(megatron_groups(optimizer), 0);

@@ -22,17 +22,14 @@ void megatron_optimizer_read(Checkpoint *checkpoint);
 
 typedef struct OptimizerPlan OptimizerPlan;
 
-/* For the shards of one stage and expert rank, whose `virtual_stages` hold these entries. NULL if they get no
- * state.
- */
+/* For the shards of one stage and expert rank, which hold `virtual_stages`. NULL if they get no state. */
 const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, Grid place,
                                              const Params *virtual_stages);
 
-/* For a view that serves all the params' state by their names: refuses unless it is complete and can be cut.
- */
+/* For a view that serves the params' state by name: refuses unless it is complete and can be cut. */
 void megatron_optimizer_check(Plan *plan);
 
-/* Sets the optimizer in the writer's template. Accepts NULL. */
+/* Sets the optimizer in the builder's copy of the template. Accepts NULL. */
 void megatron_optimizer_put(Builder *builder, const OptimizerPlan *plan);
 
 /* ---- groups.c: a job has one group of matrices, and one of vectors with no weight decay ---- */
@@ -63,8 +60,7 @@ void megatron_groups_arrange(Arena *arena, Object *optimizer, Arrangement arrang
 
 /* ---- distributed_optimizer.c ---- */
 
-/* A distributed optimizer starts each parameter at such a multiple of elements from the start of its bucket.
- */
+/* Rounds an offset within a bucket up to where a distributed optimizer may start a parameter. */
 static inline int64_t megatron_align(int64_t offset)
 {
     enum { ALIGNMENT = 64 };

@@ -7,8 +7,8 @@
 #include "reshard/layout/megatron/optimizer.h"
 #include "reshard/model/copies.h"
 
-/* By how many numbers they have. With two, the second is a stage or an expert rank: only `args` says which.
- */
+/* A rank's folder has one to three numbers. With two, only `args` says whether the second is a stage or an
+ * expert rank. */
 static const char *const folder_patterns[] = {
     "mp_rank_{rank}",
     "mp_rank_{rank}_{second}",

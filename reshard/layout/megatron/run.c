@@ -141,7 +141,7 @@ static void read_group(Run *run, const Object *group)
     note_step(run, group, "step");
 }
 
-/* These list their members. A job assigns them anew, by their shapes. */
+/* For groups that list their members. The view's job will group them by shape, which must agree. */
 static void read_listed_groups(Run *run, const Optimizer *optimizer)
 {
     bool decays = value_is_true(object_get(run->schedule, "start_wd")) ||
@@ -161,7 +161,7 @@ static void read_listed_groups(Run *run, const Optimizer *optimizer)
     }
 }
 
-/* Those of torch_dist and of a distributed optimizer do not. */
+/* The groups of torch_dist and of a distributed optimizer list no members. */
 static void read_unlisted_groups(Run *run, const ShardSet *set)
 {
     for (Chained chained = CHAINED_DENSE; chained <= CHAINED_EXPERTS; chained++) {
@@ -190,8 +190,7 @@ static void check_adamw(const Run *run)
     }
 }
 
-/* Of all that as= writes, only Megatron's torch_dist has a place for a run's state under its params' names.
- */
+/* Of the formats that as= writes, only Megatron's torch_dist stores optimizer state by name. */
 static void choose_format(Plan *plan, const Family *target)
 {
     const char *label = plan->source->label;

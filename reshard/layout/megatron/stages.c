@@ -38,7 +38,7 @@ static const char *layout_text(Arena *arena, const Stages *stages, int64_t mtp_l
     return text.items;
 }
 
-static void describe_split(Plan *plan, const Stages *stages, bool tells)
+static void describe_split(Plan *plan, const Stages *stages, bool is_new)
 {
     Facts *facts = &plan->facts;
     const char *label = plan->model->label;
@@ -49,7 +49,7 @@ static void describe_split(Plan *plan, const Stages *stages, bool tells)
         int last = stages_length(stages, stages->pp - 1) * stages->vpp;
         facts_give_count(facts, "first_stage_layers", first);
         facts_give_count(facts, "last_stage_layers", last);
-        if (tells)
+        if (is_new)
             plan_notice(plan,
                         "%s: a job loads these stages with --decoder-first-pipeline-num-layers %d "
                         "--decoder-last-pipeline-num-layers %d",
@@ -57,7 +57,7 @@ static void describe_split(Plan *plan, const Stages *stages, bool tells)
     } else {
         const char *layout = layout_text(plan->arena, stages, facts_count(facts, "mtp_layers"));
         facts_give(facts, "stage_layout", object_string(plan->arena, layout));
-        if (tells)
+        if (is_new)
             plan_notice(plan, "%s: a job loads these stages with --pipeline-model-parallel-layout '%s'",
                         label, layout);
     }

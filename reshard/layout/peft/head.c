@@ -47,7 +47,7 @@ static bool is_embedding(const Merging *merging, const Param *param)
            (strstr(param->name, "emb") && has_row_per_token(merging, param));
 }
 
-/* Of several, the outermost. If no name tells, the adapter's change may. */
+/* Of several, the outermost. If no name identifies it, the adapter's change may. */
 static Merged *find_embedding(const Merging *merging)
 {
     Merged *found = NULL;

@@ -1,8 +1,7 @@
 /* A number that some modules override: `r` with rank_pattern, and `lora_alpha` with alpha_pattern.
  *
  * Each key K of the overrides is a regular expression of Python's. A module takes the value of the first for
- * which
- * (.*\.)?(K)$ matches its name.
+ * which (.*\.)?(K)$ matches its name.
  */
 #pragma once
 

@@ -25,7 +25,8 @@ static int position_fact(const List *list, const char *name)
     return (int)value;
 }
 
-/* The optimizer knows best, then the rules. Failing both, a sole position without a file is a tied head. */
+/* The optimizer's state decides, or else the rules. Failing both, a sole position without a file is a tied
+ * head. */
 static const Layer *find_tied(const List *list)
 {
     const Pipeline *pipeline = list->pipeline;
@@ -164,7 +165,7 @@ static int earliest_head(const List *list)
     return earliest;
 }
 
-/* Any position without a file may be the head, which is no matter as long as one stage has them all. */
+/* Any position without a file may be the head, which does not matter if one stage has them all. */
 static int stage_of_head(const List *list, const Stages *stages)
 {
     if (list->head != NOWHERE)

@@ -41,7 +41,7 @@ static Object *held_buffer_names(Arena *arena, const Map *buffers, const NamedPa
     return list;
 }
 
-/* The ends of a pipeline keep what is theirs, such as the state of the loss. */
+/* The first and last stages start from the source's, which alone have state such as that of the loss. */
 static int source_stage(int stage, int pp, int source_pp)
 {
     return stage && stage == pp - 1 ? source_pp - 1 : source_rank(stage, pp, source_pp);

@@ -24,7 +24,7 @@ typedef struct RankTemplates {
 
     const StageState *optimizer;
     Companions *companions;
-    const Experts *experts; /* if not NULL, they have the optimizer */
+    const Experts *experts; /* if not NULL, these have the optimizer, and `optimizer` is NULL */
     VECTOR(Loose) loose;
     Verdict loose_verdict;
 } RankTemplates;

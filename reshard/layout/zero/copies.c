@@ -3,8 +3,7 @@
 #include "reshard/layout/zero/zero.h"
 #include "reshard/optimizer/state.h"
 
-/* Appends what identifies the file's master weights. False if they are unknown or all zeros, as padding is.
- */
+/* Appends the CRCs of the file's master weights. False if those are unknown, or only of zeros (padding). */
 static bool fingerprint(Arena *arena, const Object *optimizer, Buffer *print)
 {
     const Object *masters = object_get(optimizer, "fp32_flat_groups");

@@ -20,7 +20,7 @@ static Object *list_shapes(Arena *arena, const StagePlan *stage, const IndexPlan
     return as_one ? shapes : list;
 }
 
-/* Spelled as the source's `original`, if that has any. */
+/* Sets `param_shapes` if the source's file `original` has it, in the same form: one dict, or a list. */
 static void put_shapes(Arena *arena, const StagePlan *stage, int rank, const Object *original, Object *root)
 {
     const Object *shapes = object_get(original, "param_shapes");
@@ -107,7 +107,7 @@ static Object *fragment_address(Arena *arena, int64_t numel, int64_t start)
     return address;
 }
 
-/* Where in the rank's partition, of `partition` elements, each parameter that reaches into it lies. */
+/* The slice that each parameter takes of the rank's partition, which has `partition` elements. */
 static Object *map_slices(Arena *arena, const VirtualFile *file, const IndexPlan *index_plan,
                           int64_t partition)
 {

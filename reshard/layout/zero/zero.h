@@ -22,15 +22,14 @@ const Object *zero_stage_shapes(Checkpoint *checkpoint, const ShardSet *set, int
 
 enum { MAX_ZERO_FILES = 1 << 18 };
 
-/* What a folder has of them. */
+/* A folder's ZeRO files. */
 typedef struct ZeroFiles {
     const char *example; /* the name of one; NULL if there is none */
     int dp;
     Map stages; /* the sets that are open, by stage */
 } ZeroFiles;
 
-/* Claims the folder's ZeRO files, opening none, and returns for how many data-parallel ranks there are any.
- */
+/* Claims the folder's ZeRO files, opening none. Returns the data-parallel size that their names imply. */
 int zero_find(Checkpoint *checkpoint);
 
 /* Whether the checkpoint that has these model files was saved with ZeRO. Claims as zero_find() does. */
@@ -39,8 +38,7 @@ bool zero_is_used(Checkpoint *checkpoint, const ShardSet *model);
 /* The size of MiCS's groups, each of which holds all partitions, by this model file; 0 without MiCS. */
 int64_t zero_mics_size(const Object *root);
 
-/* A stage's files, one set a data-parallel rank. `model` is its model files, which they are checked against.
- */
+/* Opens a stage's ZeRO files, one set a data-parallel rank, and checks them against its `model` files. */
 ShardSet **zero_open(Checkpoint *checkpoint, const ShardSet *model, int stage, bool for_weights);
 
 /* If the stage's files are open, adds a doubt where two ranks' hold the same weights. */

@@ -27,7 +27,8 @@ const char *zero3_file_name(Arena *arena, int dp, int rank);
 /* Opens and parses a rank's files, unless that is done. The first rank's make the checkpoint's model. */
 const DataRank *zero3_parse(Checkpoint *checkpoint, int dp);
 
-/* Join what every rank holds whole: the first before checkpoint_join(), the second after it. */
+/* Join the data-parallel ranks' replicas: buffers before checkpoint_join(), and the tensors outside the model
+ * after it. */
 void zero3_join_buffers(Checkpoint *checkpoint);
 void zero3_join_rest(Checkpoint *checkpoint);
 
