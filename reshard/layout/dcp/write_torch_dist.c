@@ -56,7 +56,7 @@ static bool layers_are_alike(Arena *arena, const Model *model, const char *const
         const char *key = match_renumber(arena, &match, "layer", 0);
         if (!map_get(&examples, key))
             map_set(arena, &examples, key, (void *)param->value.whole);
-        if (!logical_alike(map_get(&examples, key), param->value.whole))
+        if (match_number(&match, "layer") < 0 || !logical_alike(map_get(&examples, key), param->value.whole))
             return false;
         count++;
     }
