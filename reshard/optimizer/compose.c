@@ -166,10 +166,9 @@ static Object *compose_options(Arena *arena, const Group *group, Packing packing
     Object *options = object_clone(arena, group->options, NULL);
     if (packing != PACK_NONE || !object_get(options, "param_names"))
         return options;
-    Object *labels = object_container(arena, OBJECT_LIST);
+    Object *labels = object_add(arena, options, "param_names", OBJECT_LIST);
     FOR_EACH(member, group->members)
         object_append(arena, labels, object_string(arena, member->label ? member->label : member->name));
-    object_set(arena, options, "param_names", labels);
     return options;
 }
 
@@ -199,6 +198,6 @@ Object *optimizer_object(Arena *arena, const StagePlan *stage, int rank)
         IndexPlans index_plans = stage_indices(arena, stage, rank);
         stage_compose(arena, stage, &index_plans, (Grid){.mp = rank}, saved_at(origin, 0, from), &copies);
     }
-    const Object *object = object_get(origin->source.set->shards[from].graph.root, "optimizer");
+    const Object *object = optimizer_in(origin->source.set, from);
     return object ? object_clone(arena, object, &copies) : object_none(arena);
 }

@@ -31,16 +31,18 @@ static int64_t named_ep(const Object *options)
     return name && pattern_match("ep_size_{ep}", name, &match) ? match_number(&match, "ep") : 0;
 }
 
-int expert_groups_ep(Arena *arena, Object *optimizer, const char *file, bool is_zero)
+int expert_groups_ep(Arena *arena, const ShardSet *set, bool is_zero)
 {
-    Saved saved = saved_parse(arena, optimizer, file, is_zero);
+    if (!is_zero && object_is_none(optimizer_in(set, 0)))
+        return 0;
+    Saved saved = saved_parse(arena, set, 0, is_zero);
     int64_t ep = 0;
     FOR_EACH(options, saved.groups) {
         int64_t own = named_ep(*options);
         if (own > MAX_RANKS || (own && ep && own != ep))
             refuse("%s has layers of different expert-parallel sizes (%" PRId64 " and %" PRId64
                    "), whose optimizer state ckptfs cannot read; give optimizer=drop",
-                   file, ep, own);
+                   saved.file, ep, own);
         ep = own ? own : ep;
     }
     return (int)ep;
@@ -77,27 +79,25 @@ bool expert_group_continues(Plan *plan, const Optimizer *optimizer, size_t index
     int64_t limit = expert_group_limit(&plan->facts);
     if (group_elements(group) > limit ||
         (continues && group_elements(before) + elements_of(group->members.items) <= limit))
-        optimizer_refuse(
-            arena_printf(plan->arena,
-                         "%s: the job did not close its groups of experts at %" PRId64
+        optimizer_refuse("%s: the job did not close its groups of experts at %" PRId64
                          " elements, so those of another ep= are unknown; give its max_group_size "
                          "as the fact `$expert_group_size` in rules=FILE",
-                         optimizer->first->saved->file, limit));
+                         optimizer->first->saved->file, limit);
     return continues;
 }
 
-static void add_divided(Plan *plan, const Group *whole, Groups *groups)
+static void add_divided(Plan *plan, const Group *group, Groups *groups)
 {
     Arena *arena = plan->arena;
-    Object *options = object_clone(arena, whole->options, NULL);
+    Object *options = object_clone(arena, group->options, NULL);
     if (named_ep(options))
         object_set(arena, options, "name",
                    object_string(arena, arena_printf(arena, "ep_size_%d", plan->sizes.ep)));
-    const Group empty = {.options = options, .shared = whole->shared};
+    const Group empty = {.options = options, .shared = group->shared};
     int64_t limit = expert_group_limit(&plan->facts);
     int64_t elements = 0;
     PUSH(arena, *groups, empty);
-    FOR_EACH(member, whole->members) {
+    FOR_EACH(member, group->members) {
         if (elements && elements + elements_of(member) > limit) {
             PUSH(arena, *groups, empty);
             elements = 0;

@@ -1,8 +1,7 @@
-/* One pickled optimizer, whatever wraps it: torch's dict of `state` and `param_groups`, and master weights.
- */
+/* One pickled optimizer, in any wrapper: torch's dict of `state` and `param_groups`, and master weights. */
 #pragma once
 
-#include "reshard/format/object.h"
+#include "reshard/store/shards.h"
 #include "reshard/tensor/flat.h"
 
 typedef struct {
@@ -31,8 +30,8 @@ typedef struct {
     Indices indices;
 } Saved;
 
-/* Refuses an optimizer of no known form. */
-Saved saved_parse(Arena *arena, Object *object, const char *file, bool is_zero);
+/* The optimizer in one rank's model file or ZeRO file. Refuses one of no known form. */
+Saved saved_parse(Arena *arena, const ShardSet *set, int rank, bool is_zero);
 
 /* Whether the state of one can be written in the form of the other. */
 bool saved_same_form(const Saved *a, const Saved *b);
@@ -52,6 +51,6 @@ bool saved_count(Arena *arena, const Object *object, int64_t *count);
  * `saved`, of any in `object`. */
 const char *stray_tensor(Arena *arena, const Object *object, const Saved *saved);
 
-/* Makes object_clone() put these groups and indices for those of `origin`. Sets each group's `params`. */
+/* Makes object_clone() replace the groups and indices of `origin` with these. Sets each group's `params`. */
 void saved_substitute(Arena *arena, const Saved *origin, const Objects *groups, const Indices *indices,
                       Map *copies);

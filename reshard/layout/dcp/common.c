@@ -48,14 +48,13 @@ static Object *common_state(Arena *arena, const Object *saved)
 static Object *describe_chained(Arena *arena, const Object *saved)
 {
     const Object *saved_inner = megatron_inner(saved);
-    Object *groups = object_container(arena, OBJECT_LIST);
-    FOR_EACH(group, megatron_groups(saved)->items)
-        object_append(arena, groups, shallow_copy(arena, *group, "(params|param_names)"));
     Object *inner = object_container(arena, OBJECT_DICT);
     const Object *state = object_get(saved_inner, "state");
     if (object_is_mapping(state))
         object_set(arena, inner, "state", common_state(arena, state));
-    object_set(arena, inner, "param_groups", groups);
+    Object *groups = object_add(arena, inner, "param_groups", OBJECT_LIST);
+    FOR_EACH(group, megatron_groups(saved)->items)
+        object_append(arena, groups, shallow_copy(arena, *group, "(params|param_names)"));
     if (saved_inner == saved)
         return inner;
     Object *wrapper = shallow_copy(arena, saved, "fp32_from_fp16(|_params)");
@@ -73,11 +72,9 @@ static Object *describe_experts(const Plan *plan, const Object *dense)
         if ((*param)->state.count && name_number(&model->family->experts, "expert", (*param)->name) >= 0)
             arrangement.lacks_vectors &= (*param)->value.whole->shape.axes > 1;
     if (megatron_groups(dense)->items.count > 2)
-        optimizer_refuse(
-            arena_printf(plan->arena,
-                         "%s: the optimizer has more than Megatron-LM's two groups, and no file records "
+        optimizer_refuse("%s: the optimizer has more than Megatron-LM's two groups, and no file records "
                          "which of them the experts would have; leave out ep=",
-                         model->label));
+                         model->label);
     Object *experts = describe_chained(plan->arena, dense);
     megatron_groups_arrange(plan->arena, experts, arrangement);
     return experts;
@@ -89,11 +86,9 @@ static Object *describe_optimizer(Plan *plan, const Object *dense)
     const Model *model = plan->model;
     const Object *experts = saved_chained(model, CHAINED_EXPERTS);
     if (experts && !value_is_true(object_get(object_at(megatron_groups(experts), 0), "is_expert_parallel")))
-        optimizer_refuse(
-            arena_printf(arena,
-                         "%s has a chain of optimizers other than one for the experts and one for the rest, "
+        optimizer_refuse("%s has a chain of optimizers other than one for the experts and one for the rest, "
                          "such as Muon with Adam",
-                         model->label));
+                         model->label);
     bool is_chain = plan->view.ep ? plan->view.ep > 1 : experts != NULL;
     if (!plan->view.ep && model_count_numbered(model, &model->family->experts, "expert"))
         plan_notice(plan,
@@ -117,18 +112,16 @@ CommonPlan common_plan(Plan *plan)
         return (CommonPlan){0};
     megatron_optimizer_check(plan);
     const Object *dense = saved_chained(model, CHAINED_DENSE);
-    if (!dense &&
-        !object_is_none(object_get(model->templates.sets.items[0]->shards[0].graph.root, "optimizer")))
-        optimizer_refuse(
-            arena_printf(plan->arena, "%s has an optimizer that lists no param_groups", model->label));
+    if (!dense && !object_is_none(optimizer_in(model->templates.sets.items[0], 0)))
+        optimizer_refuse("%s has an optimizer that lists no param_groups", model->label);
     if (!dense)
         return (CommonPlan){0};
     if (plan->view.dtype)
         refuse("%s: a job of another type cannot load its optimizer; with dtype=, give optimizer=drop",
                model->label);
     plan->moves_state = true;
-    return (CommonPlan){true, !object_get(megatron_inner(dense), "state"),
-                        .optimizer = describe_optimizer(plan, dense)};
+    return (CommonPlan){describe_optimizer(plan, dense),
+                        .is_distributed = !object_get(megatron_inner(dense), "state")};
 }
 
 /* ---- The files ---- */
@@ -161,7 +154,7 @@ static const Recipe *build_common(Arena *arena, const VirtualFile *file)
         object_set(arena, args, "ckpt_format", object_string(arena, "torch_dist"));
         object_set(arena, args, "use_dist_ckpt", object_bool(arena, true));
         object_set(arena, args, "no_save_rng", object_bool(arena, true));
-        object_set(arena, args, "no_save_optim", object_bool(arena, !common->has_optimizer));
+        object_set(arena, args, "no_save_optim", object_bool(arena, !common->optimizer));
     }
     return builder_finish(builder);
 }

@@ -1,4 +1,4 @@
-/* What the search for a folder's descriptors found. Private to descriptor_*.c. */
+/* What the search for a folder's descriptors found. Private to this folder. */
 #pragma once
 
 #include "reshard/layout/descriptor/descriptor.h"
@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct DescriptorSearch {
     Descriptor *found;
-    bool is_in_source; /* whether that is */
+    bool is_in_source; /* whether `found` lies within the source */
     VECTOR(Suspect) suspects;
 } DescriptorSearch;
 

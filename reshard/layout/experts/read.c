@@ -119,17 +119,10 @@ static void set_ep(Checkpoint *checkpoint, const Experts *experts, int ep, const
     checkpoint->model.sizes.ep = ep;
 }
 
-static int recorded_ep(Arena *arena, const ShardSet *set, bool is_zero)
-{
-    Object *optimizer = object_get(set->shards[0].graph.root, is_zero ? "optimizer_state_dict" : "optimizer");
-    return !is_zero && object_is_none(optimizer) ? 0
-                                                 : expert_groups_ep(arena, optimizer, set->names[0], is_zero);
-}
-
 /* A file saved at another ep can have buffers of the same sizes, which hold other experts. */
 static void check_ep(Arena *arena, const ShardSet *set, const ShardSet *first, int ep, bool is_zero)
 {
-    int own = recorded_ep(arena, set, is_zero);
+    int own = expert_groups_ep(arena, set, is_zero);
     if (own != ep)
         refuse("%s and %s record different expert-parallel sizes (%d and %d), so they come from different "
                "saves; restore the right file, or give optimizer=drop",
@@ -144,7 +137,7 @@ static void read_partitioned(Checkpoint *checkpoint, Experts *experts)
                               .list_params = zero_list_params};
     const ShardSet *first = source.partitions[0];
     int dp = checkpoint->model.sizes.dp = zero_find(checkpoint);
-    int ep = recorded_ep(arena, first, true);
+    int ep = expert_groups_ep(arena, first, true);
     for (int rank = 1; rank < dp; rank++)
         check_ep(arena, source.partitions[rank], first, ep, true);
     set_ep(checkpoint, experts, ep && dp % ep == 0 ? ep : 0, first->names[0]);
@@ -157,7 +150,7 @@ static void read_partitioned(Checkpoint *checkpoint, Experts *experts)
 }
 
 /* Claims the files of a job without ZeRO, and returns for how many ranks there are any. */
-static int find_whole(Folder *folder)
+static int find_plain(Folder *folder)
 {
     int ranks = 0;
     FOR_EACH(name, folder->names) {
@@ -171,7 +164,7 @@ static int find_whole(Folder *folder)
     return ranks;
 }
 
-static ShardSet *open_whole(Checkpoint *checkpoint, int rank)
+static ShardSet *open_plain(Checkpoint *checkpoint, int rank)
 {
     Folder *folder = checkpoint->folder;
     const char *file = experts_optimizer_name(folder->arena, rank);
@@ -181,15 +174,15 @@ static ShardSet *open_whole(Checkpoint *checkpoint, int rank)
     return folder_open_shards(folder, &file, 1);
 }
 
-static void read_whole(Checkpoint *checkpoint, Experts *experts, int found)
+static void read_plain(Checkpoint *checkpoint, Experts *experts, int found)
 {
     Arena *arena = checkpoint->folder->arena;
-    const ShardSet *first = open_whole(checkpoint, 0);
-    int recorded = recorded_ep(arena, first, false);
+    const ShardSet *first = open_plain(checkpoint, 0);
+    int recorded = expert_groups_ep(arena, first, false);
     int ep = recorded ? recorded : found;
     set_ep(checkpoint, experts, ep < found ? 0 : ep, first->names[0]);
     for (int rank = 0; rank < ep; rank++) {
-        OptimizerSource source = {.set = rank ? open_whole(checkpoint, rank) : first,
+        OptimizerSource source = {.set = rank ? open_plain(checkpoint, rank) : first,
                                   .params = experts_params(arena, experts, rank, ep),
                                   .model_files = experts->set};
         check_ep(arena, source.set, first, recorded, false);
@@ -199,11 +192,11 @@ static void read_whole(Checkpoint *checkpoint, Experts *experts, int found)
 
 void experts_read_optimizer(Checkpoint *checkpoint, Experts *experts)
 {
-    int found = find_whole(checkpoint->folder);
+    int found = find_plain(checkpoint->folder);
     bool is_zero = zero_is_used(checkpoint, experts->set);
     checkpoint->optimizer = is_zero ? "ZeRO" : found ? "plain" : NULL;
     if (checkpoint->folder->with_optimizer && is_zero)
         read_partitioned(checkpoint, experts);
     else if (checkpoint->folder->with_optimizer && found)
-        read_whole(checkpoint, experts, found);
+        read_plain(checkpoint, experts, found);
 }

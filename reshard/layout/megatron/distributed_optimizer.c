@@ -17,7 +17,7 @@ static const char FILE_NAME[] = "distrib_optim.pt";
 struct DistribOptim {
     ShardSet **sets;     /* like the checkpoint's */
     const Object *types; /* the key of every buffer */
-    bool never_pads;     /* its job */
+    bool never_pads;     /* the source's job is an older one, which pads no parameter */
     Object *keys[KINDS]; /* of each kind of state */
 };
 
@@ -34,10 +34,10 @@ enum { UNKNOWN_BUCKETS = -1, NO_PADDING = 1 /* as if each parameter ended a buck
 typedef struct {
     int64_t *starts; /* by the param's place in the model chunk */
     int64_t elements;
-    const Param *padded; /* the first that is, or would be but for a bucket's end; or NULL */
+    const Param *padded; /* the first param that is padded unless a bucket ends there; or NULL */
 } BufferLayout;
 
-/* How a job divides the buffers of a model chunk. Only the first one's are divided by size. */
+/* How a job divides a model chunk's buffers into buckets. It does so by size only in the first. */
 typedef struct {
     int64_t size;       /* at which a bucket ends; 0 for none; or UNKNOWN_BUCKETS */
     const char *shared; /* an embedding with a copy on another stage, which so has a bucket of its own */
@@ -202,14 +202,13 @@ static void join_buffer(const Joiner *joiner, int index, int kind, const Params 
     }
 }
 
-static void join_chained(const Joiner *joiner, int stage, int expert_rank)
+static void join_chained(const Joiner *joiner, int stage, const Params *virtual_stages)
 {
-    const Checkpoint *checkpoint = joiner->checkpoint;
+    const Model *model = &joiner->checkpoint->model;
     int index = 0;
-    for (int virtual_stage = 0; virtual_stage < checkpoint->model.sizes.vpp; virtual_stage++) {
-        Params params = megatron_trained(joiner->arena, checkpoint->model.family, &checkpoint->model.sizes,
-                                         megatron_model_chunk(checkpoint, stage, virtual_stage, expert_rank),
-                                         joiner->chained);
+    for (int virtual_stage = 0; virtual_stage < model->sizes.vpp; virtual_stage++) {
+        Params params = megatron_trained(joiner->arena, model->family, &model->sizes,
+                                         &virtual_stages[virtual_stage], joiner->chained);
         BufferLayout layout = find_layout(joiner, index, &params, !stage && !virtual_stage);
         for (int kind = 0; params.count && kind < KINDS; kind++)
             join_buffer(joiner, index, kind, &params, &layout);
@@ -230,7 +229,8 @@ void megatron_distributed_join(Checkpoint *checkpoint, DistribOptim *distributed
         for (int chained = 0; chained < megatron_chain_length(sizes); chained++) {
             Joiner joiner = {arena, checkpoint, distributed, distributed->sets[set], (Chained)chained};
             if (is_saved(joiner.chained, set % sizes->ep))
-                join_chained(&joiner, set / sizes->ep, set % sizes->ep);
+                join_chained(&joiner, set / sizes->ep,
+                             megatron_state(&checkpoint->model)->virtual_stages[set]);
         }
     }
 }
@@ -354,17 +354,13 @@ static const Contents *plan_contents(Plan *plan, const DistribOptim *distributed
 void megatron_distributed_add_files(Plan *plan, const DistribOptim *distributed, Grid place,
                                     const Params *virtual_stages)
 {
-    Arena *arena = plan->arena;
     const void *subject = virtual_stages
                               ? (const void *)plan_contents(plan, distributed, place.pp, virtual_stages)
                               : distributed->sets[place.pp * plan->sizes.ep + place.ep];
     place.dp = place.ep; /* the first rank with these experts loads the file, and scatters it */
-    for (place.mp = 0; place.mp < plan->sizes.mp; place.mp++)
-        plan_add(plan, (VirtualFile){
-                           .path = path_join(arena, megatron_folder(arena, &plan->sizes, &place), FILE_NAME),
-                           .build = virtual_stages ? build_state : build_copy,
-                           .subject = subject,
-                           .place = place,
-                           .loaded_by = LOADED_BY_PLACE,
-                           .rank = megatron_place_text(arena, &plan->sizes, &place)});
+    megatron_add_to_ranks(plan, (VirtualFile){.path = FILE_NAME,
+                                              .build = virtual_stages ? build_state : build_copy,
+                                              .subject = subject,
+                                              .place = place,
+                                              .loaded_by = LOADED_BY_PLACE});
 }

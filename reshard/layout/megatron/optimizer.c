@@ -47,15 +47,17 @@ Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, c
     return trained;
 }
 
-static void add_named(Arena *arena, NamedParams *params, Params trained)
+/* The virtual stages of a rank share its optimizers. */
+static NamedParams trained_on_rank(Arena *arena, const Family *family, const Grid *sizes,
+                                   const Params *virtual_stages, Chained chained)
 {
-    FOR_EACH(param, trained)
-        PUSH(arena, *params, (NamedParam){*param, (*param)->name});
-}
-
-static Object *optimizer_of(const ShardSet *set, int rank)
-{
-    return object_get(set->shards[rank].graph.root, "optimizer");
+    NamedParams params = {0};
+    for (int i = 0; i < sizes->vpp; i++) {
+        Params trained = megatron_trained(arena, family, sizes, &virtual_stages[i], chained);
+        FOR_EACH(param, trained)
+            PUSH(arena, params, (NamedParam){*param, (*param)->name});
+    }
+    return params;
 }
 
 /* ---- Reading ---- */
@@ -67,7 +69,7 @@ static SavedChained isolate(const Checkpoint *checkpoint, const ShardSet *set, C
     *alone = (ShardSet){NEW_ARRAY(arena, Shard, (size_t)set->ranks), set->names, .ranks = set->ranks};
     SavedChained isolated = {.set = alone};
     for (int rank = 0; rank < set->ranks; rank++) {
-        const Object *saved = optimizer_of(set, rank);
+        const Object *saved = optimizer_in(set, rank);
         bool is_chain = object_is_sequence(saved);
         if (object_is_none(saved) ||
             (int)(is_chain ? saved->items.count : 1) != megatron_chain_length(&checkpoint->model.sizes))
@@ -87,24 +89,21 @@ static SavedChained isolate(const Checkpoint *checkpoint, const ShardSet *set, C
 static void read_chained(Checkpoint *checkpoint, int index, Chained chained)
 {
     Arena *arena = checkpoint->folder->arena;
-    const Grid *sizes = &checkpoint->model.sizes;
-    MegatronOptimizer *optimizer = megatron_state(&checkpoint->model)->optimizer;
+    const Model *model = &checkpoint->model;
+    MegatronOptimizer *optimizer = megatron_state(model)->optimizer;
     SavedChained *saved = &optimizer->chain[index][chained];
-    *saved = isolate(checkpoint, checkpoint->model.templates.sets.items[index], chained);
-    const Object *groups = megatron_groups(optimizer_of(saved->set, 0));
+    *saved = isolate(checkpoint, model->templates.sets.items[index], chained);
+    const Object *groups = megatron_groups(optimizer_in(saved->set, 0));
     if (groups && groups->items.count > optimizer->most_groups) {
         optimizer->most_groups = groups->items.count;
         optimizer->fullest = index;
     }
     if (optimizer->distributed)
         return;
-    OptimizerSource source = {.set = saved->set};
-    for (int virtual_stage = 0; virtual_stage < sizes->vpp; virtual_stage++)
-        add_named(arena, &source.params,
-                  megatron_trained(
-                      arena, checkpoint->model.family, sizes,
-                      megatron_model_chunk(checkpoint, index / sizes->ep, virtual_stage, index % sizes->ep),
-                      chained));
+    OptimizerSource source = {.set = saved->set,
+                              .params =
+                                  trained_on_rank(arena, model->family, &model->sizes,
+                                                  megatron_state(model)->virtual_stages[index], chained)};
     saved->state = optimizer_read(checkpoint, &source);
 }
 
@@ -144,7 +143,7 @@ void megatron_optimizer_read(Checkpoint *checkpoint)
     bool is_layer_wise = has_beside(checkpoint, "layer_wise_optimizer_0.pt");
     bool has_state = is_distributed || is_layer_wise;
     FOR_EACH(set, checkpoint->model.templates.sets)
-        has_state |= !object_is_none(optimizer_of(*set, 0));
+        has_state |= !object_is_none(optimizer_in(*set, 0));
     if (!has_state)
         return;
     checkpoint->optimizer = is_layer_wise ? "layer-wise" : is_distributed ? "distributed" : "plain";
@@ -179,7 +178,7 @@ static bool keeps_pieces(const Plan *plan)
 static Arrangement arrange(const SavedChained *origin, const NamedParams *params, Chained chained)
 {
     Arrangement arrangement = {.is_for_experts = chained == CHAINED_EXPERTS, .lacks_vectors = true};
-    bool is_first = megatron_groups_follow_model(optimizer_of(origin->set, 0));
+    bool is_first = megatron_groups_follow_model(optimizer_in(origin->set, 0));
     FOR_EACH(named, *params) {
         const Object *group = optimizer_group_of(origin->state, named->param);
         if (origin->state && !group)
@@ -220,13 +219,11 @@ static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const P
     /* A distributed optimizer's groups are copied, and a stage with no layers may lack one. */
     int set = optimizer->distributed ? optimizer->fullest : megatron_nearest_set(plan, &place);
     const SavedChained *origin = &optimizer->chain[set][plan->model->sizes.ep > 1 ? chained : CHAINED_DENSE];
-    bool follows_model = megatron_groups_follow_model(optimizer_of(origin->set, 0));
-    OptimizerTarget target = {origin->state,
-                              .keeps_empty_groups = chained == CHAINED_DENSE && !follows_model};
-    for (int virtual_stage = 0; virtual_stage < plan->sizes.vpp; virtual_stage++)
-        add_named(plan->arena, &target.params,
-                  megatron_trained(plan->arena, plan->model->family, &plan->sizes,
-                                   &virtual_stages[virtual_stage], chained));
+    bool follows_model = megatron_groups_follow_model(optimizer_in(origin->set, 0));
+    OptimizerTarget target = {
+        origin->state,
+        trained_on_rank(plan->arena, plan->model->family, &plan->sizes, virtual_stages, chained),
+        .keeps_empty_groups = chained == CHAINED_DENSE && !follows_model};
     if (!target.params.count)
         refuse_lacking(plan, place, chained == CHAINED_EXPERTS ? "experts" : "parameters");
     planned->chain[chained].origin = origin->set;
@@ -253,7 +250,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
     const MegatronOptimizer *optimizer = source ? source->optimizer : NULL;
     if (!optimizer || plan->view.drop_optimizer)
         return NULL;
-    optimizer_refuse(optimizer->unreadable);
+    optimizer_check(optimizer->unreadable);
     if (optimizer->distributed && plan->view.dtype)
         refuse("%s has distrib_optim.pt, which a job of another type cannot load; with dtype=, give "
                "optimizer=drop",
@@ -267,7 +264,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
     planned->is_unchanged = optimizer->distributed ? !moves : keeps_state;
     plan->moves_state = !keeps_state;
     if (!keeps_state)
-        optimizer_refuse(optimizer->uncuttable);
+        optimizer_check(optimizer->uncuttable);
     if (moves && optimizer->most_groups > 2)
         refuse(
             "%s: the optimizer has more than Megatron-LM's two groups, and no file records how other stages "
@@ -284,7 +281,7 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
 void megatron_optimizer_check(Plan *plan)
 {
     const Megatron *source = megatron_state(plan->model);
-    optimizer_refuse(plan->model->optimizer_problem);
+    optimizer_check(plan->model->optimizer_problem);
     if (source && source->optimizer)
         optimizer_check_state(plan, source->optimizer->chain[0][CHAINED_DENSE].state);
 }
@@ -293,7 +290,7 @@ void megatron_optimizer_check(Plan *plan)
 
 static const Object *nearest_optimizer(const Builder *builder, const ShardSet *set)
 {
-    return optimizer_of(set, source_rank(builder->rank, builder->plan->sizes.mp, set->ranks));
+    return optimizer_in(set, source_rank(builder->rank, builder->plan->sizes.mp, set->ranks));
 }
 
 static Object *compose_chained(const Builder *builder, const OptimizerPlan *planned, Chained chained)
