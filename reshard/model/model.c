@@ -72,6 +72,14 @@ void param_tie(Arena *arena, Param *alias, Param *owner)
     PUSH(arena, alias->tied->aliases, alias);
 }
 
+int64_t model_vocabulary_rows(const Model *model)
+{
+    FOR_EACH(param, model->params)
+        if ((*param)->value.whole && (*param)->cut->is_vocab)
+            return (*param)->value.whole->shape.size[(*param)->cut->vocab_axis];
+    return 0;
+}
+
 const DType *model_main_type(const Model *model)
 {
     const Logical *largest = NULL;

@@ -116,6 +116,9 @@ static inline const Param *param_owner(const Param *param)
 /* The type of the largest floating tensor, if the kernels know it; else NULL. */
 const DType *model_main_type(const Model *model);
 
+/* With any padding; 0 if the model has no vocabulary. */
+int64_t model_vocabulary_rows(const Model *model);
+
 /* NULL if it has none under this key. */
 const State *param_state(const Param *param, const Object *key);
 /* For readers. Does nothing if the param has such state: of several stages that hold it, the first counts. */

@@ -7,14 +7,6 @@
 #include "reshard/pass/rename.h"
 #include "reshard/tensor/low_rank.h"
 
-int64_t vocabulary_rows(const Model *model)
-{
-    FOR_EACH(param, model->params)
-        if ((*param)->value.whole && (*param)->cut->is_vocab)
-            return (*param)->value.whole->shape.size[(*param)->cut->vocab_axis];
-    return 0;
-}
-
 /* Zeros of the shape that the settings call for. */
 static const Logical *expected_tensor(Conversion *conversion, const CanonicalRule *rule)
 {
@@ -153,7 +145,7 @@ const Model *pass_canonical(Arena *arena, Arena *scratch, const Model *source, c
 {
     Conversion conversion = begin(arena, source, view->as, doubts);
     conversion.of_params = scratch;
-    conversion.padded_rows = view->drop_optimizer ? 0 : vocabulary_rows(source);
+    conversion.padded_rows = view->drop_optimizer ? 0 : model_vocabulary_rows(source);
     allow_list_check(&conversion);
     settings_read(&conversion);
     add_masters(arena, read_tensors(&conversion));

@@ -13,9 +13,6 @@ typedef struct {
     Facts facts;         /* the source's, over its whole tensors */
 } Conversion;
 
-/* With any padding; 0 if the model has no vocabulary. */
-int64_t vocabulary_rows(const Model *model);
-
 /* Sets `facts`. What config= says of the output overrides the source's, and a value that it contradicts is a
  * doubt. */
 void settings_find_facts(Arena *arena, Conversion *conversion);

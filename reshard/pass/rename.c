@@ -4,8 +4,8 @@
 #include <inttypes.h>
 #include <sys/param.h>
 
+#include "reshard/tensor/chunks.h"
 #include "reshard/tensor/reorder.h"
-#include "reshard/tensor/tiles.h"
 
 /* Of fused Q, K and V, the first two. */
 enum { ROTATED = 2 };

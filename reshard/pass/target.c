@@ -188,7 +188,7 @@ const Model *pass_target(Arena *arena, const Model *canonical, const Catalog *ca
     target->family = family;
     target->state_is_inferred = canonical->state_is_inferred;
     if (!view->drop_optimizer)
-        object_set(arena, target->given, "padded_vocab", object_int(arena, vocabulary_rows(canonical)));
+        object_set(arena, target->given, "padded_vocab", object_int(arena, model_vocabulary_rows(canonical)));
 
     Facts writing = facts_of_settings(arena, family, canonical);
     facts_give_count(&writing, "vocab_multiple", options->vocab_multiple);

@@ -75,8 +75,7 @@ void plan_rewrites(Plan *plan)
     plan->rewrites = evaluate(plan, &model->family->rewrites);
     FOR_EACH(config, model->family->configs) {
         const Neighbour *file = map_get(model->evidence.neighbours, config->file);
-        if (file && file->problem)
-            refuse("%s", file->problem);
+        neighbour_check(file);
         if (!file || !file->content)
             continue;
         Fields fields = evaluate(plan, &config->assignments);

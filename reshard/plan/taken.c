@@ -62,13 +62,8 @@ static bool changes_reading(Trial *trial)
 /* as= removes the source's padding, so vocab_multiple= may describe that instead of the view's. */
 static bool describes_removed_padding(const Plan *plan, int64_t multiple)
 {
-    const Model *source = plan->source;
-    FOR_EACH(param, source->params)
-        if (*plan->view.as && (*param)->value.whole && (*param)->cut->is_vocab)
-            return (*param)->value.whole->shape.size[(*param)->cut->vocab_axis] %
-                       (multiple * source->sizes.mp) ==
-                   0;
-    return false;
+    int64_t rows = *plan->view.as ? model_vocabulary_rows(plan->source) : 0;
+    return rows && rows % (multiple * plan->source->sizes.mp) == 0;
 }
 
 static void doubt_fact(Plan *plan, OptionKey key)

@@ -26,6 +26,13 @@ typedef struct {
     bool is_replaced; /* by config= or by the reader, so `content` is not what the file of that name holds */
 } Neighbour;
 
+/* Refuses with its problem, if it has one. Accepts NULL. */
+static inline void neighbour_check(const Neighbour *file)
+{
+    if (file && file->problem)
+        refuse("%s", file->problem);
+}
+
 /* What the functions of expressions look at. */
 typedef struct {
     const Object *root;              /* key(): the first shard's contents */

@@ -49,8 +49,7 @@ static Object *value_at(Facts *facts, const Object *holder, const Object *path)
 static const Object *content_of(const Facts *facts, const Object *choices)
 {
     const Neighbour *file = neighbour(facts, choices);
-    if (file && file->problem)
-        refuse("%s", file->problem);
+    neighbour_check(file);
     return file ? file->content : NULL;
 }
 

@@ -1,6 +1,6 @@
 /* A distributed checkpoint's .metadata. Chunks hold zeros, and are tiled as a scan would tile them. */
 #include "reshard/format/dcp.h"
-#include "reshard/tensor/tiles.h"
+#include "reshard/tensor/chunks.h"
 #include "tests/fuzz/harness.h"
 
 static void check_tensor(Arena *arena, const DcpEntry *entry)
@@ -13,7 +13,7 @@ static void check_tensor(Arena *arena, const DcpEntry *entry)
         PUSH(arena, tiles, (Tile){chunk->start, logical_zeros(arena, entry->dtype, &size)});
     }
     const Logical *whole =
-        logical_tiled(arena, entry->dtype, &entry->shape, tiles.items, tiles.count, "input");
+        logical_of_chunks(arena, entry->dtype, &entry->shape, tiles.items, tiles.count, "input");
     require(shape_equal(&whole->shape, &entry->shape), "a tiled tensor has the shape that was asked for");
     require(elements == (uint64_t)shape_elements(&entry->shape), "tiles hold as many elements as the tensor");
     require(recipe_size(logical_bytes(arena, whole)) == elements * entry->dtype->size, "all can be selected");

@@ -7,7 +7,7 @@
 #include "reshard/format/diagnose.h"
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/model/description.h"
-#include "reshard/tensor/tiles.h"
+#include "reshard/tensor/chunks.h"
 
 static const char METADATA[] = ".metadata";
 static const char MEGATRON_CONFIG[] = "metadata.json";
@@ -98,11 +98,11 @@ static const Logical *lazy_chunk(Distributed *saved, const DcpEntry *entry, cons
 const Logical *distributed_tensor(Distributed *saved, const DcpEntry *entry)
 {
     const char *name = arena_strdup(saved->arena, entry->name);
-    VECTOR(Tile) tiles = {0};
+    VECTOR(Chunk) chunks = {0};
     FOR_EACH(chunk, entry->chunks)
-        PUSH(saved->scratch, tiles, (Tile){chunk->start, lazy_chunk(saved, entry, chunk, name)});
-    return logical_tiled(saved->arena, entry->dtype, &entry->shape, tiles.items, tiles.count,
-                         arena_printf(saved->scratch, "%s in %s", name, *saved->name));
+        PUSH(saved->scratch, chunks, (Chunk){chunk->start, lazy_chunk(saved, entry, chunk, name)});
+    return logical_of_chunks(saved->arena, entry->dtype, &entry->shape, chunks.items, chunks.count,
+                             arena_printf(saved->scratch, "%s in %s", name, *saved->name));
 }
 
 /* ---- The model ---- */
@@ -192,8 +192,7 @@ static bool is_from_megatron(Folder *folder)
     const Neighbour *config = folder_neighbour(folder, MEGATRON_CONFIG);
     if (!folder_name(folder, "common.pt"))
         return object_get(config->content, "sharded_backend") != NULL;
-    if (config->problem)
-        refuse("%s", config->problem);
+    neighbour_check(config);
     if (!config->exists)
         refuse(
             "%s has Megatron's common.pt but no %s, which is written last; finish the download or the save",

@@ -27,7 +27,7 @@ typedef struct {
     Map files; /* those opened so far, by path */
 } Distributed;
 
-/* Checks that the chunks tile the tensor and lie within their files. Each is parsed only when selected. */
+/* Checks that the chunks cover the tensor and lie within their files. Each is parsed only when selected. */
 const Logical *distributed_tensor(Distributed *saved, const DcpEntry *entry);
 
 /* Parses an entry that is not a tensor. */

@@ -26,8 +26,7 @@ void run_config_read(Distributed *saved, const Family *family, const Object *com
     const Neighbour *file = neighbour_open(saved->checkpoint->folder, PATH, NEIGHBOUR_YAML);
     if (!file->exists || !object_is_none(object_get(common, "args")))
         return;
-    if (file->problem)
-        refuse("%s", file->problem);
+    neighbour_check(file);
     const Object *model = object_get(file->content, "model");
     if (!object_is_mapping(model))
         refuse("%s describes no `model`; restore that file", source_name(file->source));

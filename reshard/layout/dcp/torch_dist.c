@@ -13,7 +13,7 @@
 #include "reshard/layout/dcp/distributed.h"
 #include "reshard/optimizer/verdict.h"
 #include "reshard/pass/rename.h"
-#include "reshard/tensor/tiles.h"
+#include "reshard/tensor/chunks.h"
 
 typedef struct {
     const char *name;

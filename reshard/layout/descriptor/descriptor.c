@@ -108,8 +108,7 @@ static int count_ranks(Arena *arena, const Descriptor *descriptor)
 static Descriptor *read_descriptor(Folder *folder, const char *home, const char *file)
 {
     const Neighbour *neighbour = folder_neighbour(folder, file);
-    if (neighbour->problem)
-        refuse("%s", neighbour->problem);
+    neighbour_check(neighbour);
     Descriptor *descriptor = NEW(folder->arena, Descriptor);
     *descriptor = (Descriptor){.file = file,
                                .json = neighbour->content,

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "reshard/layout/fsdp/files.h"
-#include "reshard/tensor/tiles.h"
+#include "reshard/tensor/chunks.h"
 
 /* As in "state.0.exp_avg". */
 enum { OPTIMIZER_DEPTH = 3 };
@@ -248,13 +248,13 @@ static const Logical *join_leaf(const Joiner *joiner, Arena *scratch, const Leaf
 {
     const Spread *spread = spread_of(joiner, leaf);
     Boxes boxes = group_by_box(scratch, spread, joiner->files->ranks);
-    Tile *tiles = NEW_ARRAY(scratch, Tile, boxes.count);
+    Chunk *chunks = NEW_ARRAY(scratch, Chunk, boxes.count);
     for (size_t i = 0; i < boxes.count; i++)
-        tiles[i] = (Tile){boxes.items[i]->start, join_replicas(joiner, leaf, boxes.items[i])};
+        chunks[i] = (Chunk){boxes.items[i]->start, join_replicas(joiner, leaf, boxes.items[i])};
     const char *label = arena_printf(scratch, "%s in %s and the other ranks", leaf->name,
                                      source_name(joiner->files->sources[0]));
-    return logical_tiled(joiner->arena, spread->first.piece->dtype, &spread->first.shape, tiles, boxes.count,
-                         label);
+    return logical_of_chunks(joiner->arena, spread->first.piece->dtype, &spread->first.shape, chunks,
+                             boxes.count, label);
 }
 
 void fsdp_join(Arena *arena, RankFiles *files, Replicas replicas)

@@ -185,8 +185,7 @@ static void check_expressible(const Plan *plan)
 
 static void rewrite_config(Plan *plan, const Neighbour *config)
 {
-    if (config->problem)
-        refuse("%s", config->problem);
+    neighbour_check(config);
     Object *json = object_clone(plan->arena, config->content, NULL);
     Field size = {"world_size", object_int(plan->arena, plan->sizes.dp)};
     if (fields_apply(plan->arena, &(Fields){&size, 1, 1}, json))

@@ -5,9 +5,9 @@
 #include "reshard/layout/hf/hf.h"
 #include "reshard/model/supplied.h"
 #include "reshard/store/neighbour.h"
+#include "reshard/tensor/chunks.h"
 #include "reshard/tensor/reorder.h"
 #include "reshard/tensor/scaled.h"
-#include "reshard/tensor/tiles.h"
 
 static const char BLOCK[] = "quantization_config";
 

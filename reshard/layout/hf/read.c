@@ -91,8 +91,7 @@ void hf_refuse_passed_over(const Folder *folder)
         return;
     }
     const Neighbour *config = map_get(&folder->neighbours, CONFIG);
-    if (config && config->problem)
-        refuse("%s", config->problem);
+    neighbour_check(config);
     if (!config || !config->content)
         refuse("%s%s has no %s beside it; restore that file", folder->label, entry_file(folder), CONFIG);
     refuse("%s%s has no model_type; restore that file, or name a family with family=", folder->label, CONFIG);
@@ -126,8 +125,7 @@ static void read_indexed(Checkpoint *checkpoint, const char *index)
 {
     Folder *folder = checkpoint->folder;
     const Neighbour *parsed = folder_neighbour(folder, index);
-    if (parsed->problem)
-        refuse("%s", parsed->problem);
+    neighbour_check(parsed);
     const Object *weight_map = object_get(parsed->content, "weight_map");
     if (!object_is_mapping(weight_map) || !weight_map->members.count)
         refuse("%s%s has no weight_map; restore that file", folder->label, index);

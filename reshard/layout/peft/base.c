@@ -188,8 +188,7 @@ BaseModel base_read(Folder *folder, const AdapterConfig *config)
     BaseModel base = {.names = module_names(folder), .path = locate(folder, config)};
     base.config_path = path_join(folder->arena, base.path, CONFIG);
     Neighbour *file = neighbour_open(folder, base.config_path, NEIGHBOUR_JSON);
-    if (file->problem)
-        refuse("%s", file->problem);
+    neighbour_check(file);
     base.model_type = object_text(object_get(file->content, "model_type"));
     if (!base.model_type)
         refuse("%s has no model_type; restore that file", base.config_path);

@@ -64,8 +64,7 @@ AdapterConfig adapter_config_read(Folder *folder)
     const char *path =
         folder_neighbour(folder, ADAPTER_CONFIG)->exists ? ADAPTER_CONFIG : "../" ADAPTER_CONFIG;
     const Neighbour *file = folder_neighbour(folder, path);
-    if (file->problem)
-        refuse("%s", file->problem);
+    neighbour_check(file);
     if (!file->exists)
         refuse("%s has no %s in or above it, so the adapter's scale is unknown; save the job's LoraConfig "
                "in the checkpoint's folder with its save_pretrained(), since Trainer writes none under "

@@ -1,12 +1,12 @@
-#include "reshard/tensor/tiles.h"
+#include "reshard/tensor/chunks.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* ---- Tiling ----
+/* ---- Covering a tensor ----
  *
- * The tiles are split wherever a cut across one axis meets none of them, and each slab is treated likewise.
+ * The chunks are split wherever a cut across one axis meets none of them, and each slab is treated likewise.
  * That yields nested joins, and proves the cover exact on the way.
  *
  *     +---+---+---+        +---+---+---+
@@ -15,88 +15,91 @@
  *     |   c   | d |        |   c   | d |
  */
 
-/* A regular grid needs one level an axis. The limit keeps the work in proportion to the tiles. */
+/* A regular grid needs one level an axis. The limit keeps the work in proportion to the chunks. */
 enum { MAX_LEVELS = 2 * MAX_AXES };
 
 typedef struct {
     Arena *arena;
     const Shape *shape;
     const char *label;
-} Tiling;
+} Covering;
 
-_Noreturn static void refuse_cover(const Tiling *tiling, const char *fault, const int64_t *corner)
+_Noreturn static void refuse_cover(const Covering *covering, const char *fault, const int64_t *corner)
 {
-    Shape at = {.axes = tiling->shape->axes};
+    Shape at = {.axes = covering->shape->axes};
     memcpy(at.size, corner, (size_t)at.axes * sizeof *corner);
     refuse("the chunks of %s %s at %s of %s; the save is incomplete or its ranks disagreed, so save it again",
-           tiling->label, fault, shape_text(tiling->arena, &at), shape_text(tiling->arena, tiling->shape));
+           covering->label, fault, shape_text(covering->arena, &at),
+           shape_text(covering->arena, covering->shape));
 }
 
 static int compare_starts(const void *a, const void *b, void *axis)
 {
-    int64_t first = ((const Tile *)a)->start[*(int64_t *)axis];
-    int64_t second = ((const Tile *)b)->start[*(int64_t *)axis];
+    int64_t first = ((const Chunk *)a)->start[*(int64_t *)axis];
+    int64_t second = ((const Chunk *)b)->start[*(int64_t *)axis];
     return (first > second) - (first < second);
 }
 
-/* How many of the sorted tiles form the slab that starts at `*edge`. Moves that to the slab's end. */
-static size_t take_slab(const Tile *tiles, size_t count, int64_t axis, int64_t *edge)
+/* How many of the sorted chunks form the slab that starts at `*edge`. Moves that to the slab's end. */
+static size_t take_slab(const Chunk *chunks, size_t count, int64_t axis, int64_t *edge)
 {
     size_t taken = 0;
     for (int64_t start = *edge;
-         taken < count && (tiles[taken].start[axis] == start || tiles[taken].start[axis] < *edge); taken++)
-        *edge = MAX(*edge, tiles[taken].start[axis] + tiles[taken].part->shape.size[axis]);
+         taken < count && (chunks[taken].start[axis] == start || chunks[taken].start[axis] < *edge); taken++)
+        *edge = MAX(*edge, chunks[taken].start[axis] + chunks[taken].tensor->shape.size[axis]);
     return taken;
 }
 
-static const Logical *cover(const Tiling *tiling, const Box *region, Tile *tiles, size_t count, int level);
+static const Logical *cover(const Covering *covering, const Box *region, Chunk *chunks, size_t count,
+                            int level);
 
-static const Logical *join_slabs(const Tiling *tiling, const Box *region, Tile *tiles, size_t count,
+static const Logical *join_slabs(const Covering *covering, const Box *region, Chunk *chunks, size_t count,
                                  int64_t axis, int level)
 {
     VECTOR(const Logical *) slabs = {0};
     Box slab = *region;
     for (int64_t edge = region->start[axis]; edge < region->start[axis] + region->shape.size[axis];) {
         slab.start[axis] = edge;
-        size_t taken = take_slab(tiles, count, axis, &edge);
+        size_t taken = take_slab(chunks, count, axis, &edge);
         slab.shape.size[axis] = edge - slab.start[axis];
-        const Logical *covered = cover(tiling, &slab, tiles, taken, level + 1);
-        PUSH(tiling->arena, slabs, covered);
-        tiles += taken;
+        const Logical *covered = cover(covering, &slab, chunks, taken, level + 1);
+        PUSH(covering->arena, slabs, covered);
+        chunks += taken;
         count -= taken;
     }
-    return logical_join(tiling->arena, slabs.items, slabs.count, axis);
+    return logical_join(covering->arena, slabs.items, slabs.count, axis);
 }
 
-/* The tiles lie within the region. */
-static const Logical *cover(const Tiling *tiling, const Box *region, Tile *tiles, size_t count, int level)
+/* The chunks lie within the region. */
+static const Logical *cover(const Covering *covering, const Box *region, Chunk *chunks, size_t count,
+                            int level)
 {
     if (!count)
-        refuse_cover(tiling, "leave a gap", region->start);
-    if (count == 1 && shape_equal(&tiles->part->shape, &region->shape))
-        return tiles->part;
+        refuse_cover(covering, "leave a gap", region->start);
+    if (count == 1 && shape_equal(&chunks->tensor->shape, &region->shape))
+        return chunks->tensor;
     for (int64_t axis = 0; axis < region->shape.axes && level < MAX_LEVELS; axis++) {
-        qsort_r(tiles, count, sizeof *tiles, compare_starts, &axis);
+        qsort_r(chunks, count, sizeof *chunks, compare_starts, &axis);
         int64_t edge = region->start[axis];
-        take_slab(tiles, count, axis, &edge);
+        take_slab(chunks, count, axis, &edge);
         if (edge < region->start[axis] + region->shape.size[axis])
-            return join_slabs(tiling, region, tiles, count, axis, level);
+            return join_slabs(covering, region, chunks, count, axis, level);
     }
-    refuse_cover(tiling, "overlap or interlock", tiles[count - 1].start);
+    refuse_cover(covering, "overlap or interlock", chunks[count - 1].start);
 }
 
-const Logical *logical_tiled(Arena *arena, const DType *dtype, const Shape *shape, Tile *tiles, size_t count,
-                             const char *label)
+const Logical *logical_of_chunks(Arena *arena, const DType *dtype, const Shape *shape, Chunk *chunks,
+                                 size_t count, const char *label)
 {
-    Tiling tiling = {arena, shape, label};
+    Covering covering = {arena, shape, label};
     for (size_t i = 0; i < count; i++)
         for (int64_t axis = 0; axis < shape->axes; axis++)
-            if (tiles[i].start[axis] < 0 ||
-                tiles[i].part->shape.size[axis] > shape->size[axis] - tiles[i].start[axis])
-                refuse_cover(&tiling, "reach outside it", tiles[i].start);
+            if (chunks[i].start[axis] < 0 ||
+                chunks[i].tensor->shape.size[axis] > shape->size[axis] - chunks[i].start[axis])
+                refuse_cover(&covering, "reach outside it", chunks[i].start);
     if (!shape_elements(shape))
         return logical_zeros(arena, dtype, shape);
-    return cover(&tiling, &(Box){.shape = *shape}, tiles, count, 0);
+    return cover(&covering, &(Box){.shape = *shape}, chunks, count, 0);
 }
 
 /* ---- One item of a stack ---- */
