@@ -11,21 +11,21 @@ typedef struct {
     int fd;
     off_t offset;
     const char *name;
-} Target;
+} OpenFile;
 
 static bool write_pieces(void *context, const struct iovec *pieces, int count, Error *error)
 {
-    Target *target = context;
+    OpenFile *file = context;
     size_t done = 0; /* of the first piece, after a short write */
     while (count) {
-        ssize_t written = done ? pwrite(target->fd, (const char *)pieces->iov_base + done,
-                                        pieces->iov_len - done, target->offset)
-                               : pwritev(target->fd, pieces, MIN(count, IOV_MAX), target->offset);
+        ssize_t written = done ? pwrite(file->fd, (const char *)pieces->iov_base + done,
+                                        pieces->iov_len - done, file->offset)
+                               : pwritev(file->fd, pieces, MIN(count, IOV_MAX), file->offset);
         if (written < 0 && errno == EFAULT)
-            return error_set(error, ESTALE, "a source of %s was cut short while being read", target->name);
+            return error_set(error, ESTALE, "a source of %s was cut short while being read", file->name);
         if (written < 0)
-            return error_from_errno(error, "cannot write %s", target->name);
-        target->offset += written;
+            return error_from_errno(error, "cannot write %s", file->name);
+        file->offset += written;
         for (done += (size_t)written; count && done >= pieces->iov_len; pieces++, count--)
             done -= pieces->iov_len;
     }
@@ -35,8 +35,8 @@ static bool write_pieces(void *context, const struct iovec *pieces, int count, E
 bool file_write_range(Runtime *runtime, const Entry *entry, uint64_t offset, size_t size, int fd,
                       const char *name, Error *error)
 {
-    Target target = {fd, (off_t)offset, name};
-    return !size || recipe_read(runtime, &entry->content, offset, size, write_pieces, &target, error);
+    OpenFile file = {fd, (off_t)offset, name};
+    return !size || recipe_read(runtime, &entry->content, offset, size, write_pieces, &file, error);
 }
 
 int file_publish(int from_folder, const char *from, int to_folder, const char *to)

@@ -59,7 +59,7 @@ bool ranks_divide(Walk *walk, int size, Error *error)
         if (!S_ISDIR(item->stat.st_mode) && !item->original)
             files[count++] = item;
     qsort(files, count, sizeof *files, compare_largest_first);
-    /* Dealt there and back, no two shares differ by more than the largest file. */
+    /* Ranks take turns forwards, then backwards, so no two totals differ by more than the largest file. */
     for (size_t i = 0; i < count; i++) {
         int place = (int)(i % (2 * (size_t)size));
         files[i]->rank = place < size ? place : 2 * size - 1 - place;

@@ -53,7 +53,7 @@ static bool visit(Walk *walk, size_t parent, const char *name, Error *error)
         return true;
     if (error->code != EACCES || strcmp(name, "lost+found") != 0)
         return false;
-    log_notice("%s is closed to this user, and is left out", path);
+    log_notice("%s is not readable by this user, and is left out", path);
     walk->items.count = index;
     return true;
 }

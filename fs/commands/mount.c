@@ -24,7 +24,7 @@ static const char help[] =
     "  optimizer=keep|drop\n"
     "  weights=model|master          the job's weights, or the optimizer's in fp32\n"
     "  lora=merge                    add a PEFT adapter into its base\n"
-    "  as=FAMILY dialect=NAME        another family's layout\n"
+    "  as=FAMILY dialect=NAME        convert to another family's files\n"
     "  format=torch|torch_dist       Megatron's per-rank files, or its distributed checkpoint\n"
     "The source, where its files do not say:\n"
     "  family=NAME rules=FILE qkv=blocks|interleaved heads=N kv_heads=N vocab=N vocab_multiple=N\n"
@@ -48,8 +48,9 @@ static int run_mount(Call *call)
     if (!call_take_view_from(call, point, &error))
         return command_wrong_call(call->command, "the mount point %s", error.message);
     if (call->options.save && !call->options.has_view)
-        return command_wrong_call(call->command, "save= needs one view, since the folder holds one tree; add "
-                                                 "mp=N, or name the mount point like a view, as in mp4");
+        return command_wrong_call(call->command,
+                                  "save= needs one view, since a save folder holds the files of one; add "
+                                  "mp=N, or name the mount point like a view, as in mp4");
     if (!call_check_view_name(call, point, &error))
         return command_refuse(&error);
 

@@ -117,8 +117,8 @@ static void show_errors(const Lease *lease)
 static int run_run(Call *call)
 {
     if (call->options.save && !call->options.has_view)
-        return command_wrong_call(call->command,
-                                  "save= needs one view, since the folder holds one tree; add mp=N");
+        return command_wrong_call(
+            call->command, "save= needs one view, since a save folder holds the files of one; add mp=N");
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, no child could be waited for */
     Run run = {.call = call};
     Error error;

@@ -16,7 +16,7 @@ static const char help[] =
     "\n"
     "With one source, or one file, it reads every tag and every other file of tensors: CRCs, replicas, NaN\n"
     "and infinity, and optimizer files from another save. With two it checks the CRCs of their newest tags\n"
-    "and compares the weights by value, whatever their sizes, padding, QKV layout or family. Each finding "
+    "and compares the weights by value, whatever their sizes, padding, QKV order or family. Each finding "
     "is\n"
     "a line, and makes the exit status 1.\n"
     "\n"

@@ -17,7 +17,7 @@ typedef VECTOR(const Item *) Files;
 
 typedef struct {
     Walk *walk;
-    Target target;
+    ExportFolder target;
     Ranks ranks;
 
     Receipts *receipts;
@@ -44,7 +44,7 @@ static Files *list_for(Export *export, const Item *item, bool present)
 static void survey(void *argument)
 {
     Export *export = argument;
-    const Target *target = &export->target;
+    const ExportFolder *target = &export->target;
     Arena *arena = export->walk->arena;
     Error error;
     FOR_EACH(item, export->walk->items) {
@@ -104,7 +104,7 @@ static bool make_folder(int above, const char *path, const struct stat *original
  * what goes into it is closed instead. */
 static bool make_folders(Export *export, Error *error)
 {
-    const Target *target = &export->target;
+    const ExportFolder *target = &export->target;
     Item *items = export->walk->items.items;
     FOR_EACH(item, export->walk->items) {
         if (!*item->path)
@@ -128,7 +128,7 @@ static bool make_folders(Export *export, Error *error)
 
 static bool sync_folders(const Export *export, Error *error)
 {
-    const Target *target = &export->target;
+    const ExportFolder *target = &export->target;
     FOR_EACH(item, export->walk->items) {
         if (!S_ISDIR(item->stat.st_mode))
             continue;

@@ -115,7 +115,8 @@ static bool is_locked(int folder, const char *name)
 }
 
 /* Each rank claims before it looks, so of two that disagree at least one sees the other. */
-bool receipts_begin(Receipts *receipts, const Target *target, const Walk *walk, Ranks ranks, Error *error)
+bool receipts_begin(Receipts *receipts, const ExportFolder *target, const Walk *walk, Ranks ranks,
+                    Error *error)
 {
     *receipts = (Receipts){.target = target, .walk = walk, .ranks = ranks, .claim = -1};
     receipts->vouched = calloc((size_t)ranks.size, sizeof *receipts->vouched);

@@ -17,7 +17,7 @@
 
 /* Starts zeroed, with a `claim` of -1. */
 typedef struct {
-    const Target *target;
+    const ExportFolder *target;
     const Walk *walk;
     Ranks ranks;
     Fingerprint fingerprint;
@@ -29,7 +29,8 @@ typedef struct {
 } Receipts;
 
 /* Makes this rank's claim. Fails if a rank of another export is at work in the target. */
-bool receipts_begin(Receipts *receipts, const Target *target, const Walk *walk, Ranks ranks, Error *error);
+bool receipts_begin(Receipts *receipts, const ExportFolder *target, const Walk *walk, Ranks ranks,
+                    Error *error);
 
 /* Whether that rank has a claim or receipt with this fingerprint, and so checks its own files. */
 bool receipts_vouch_for(const Receipts *receipts, int rank);

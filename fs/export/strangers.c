@@ -34,7 +34,7 @@ static bool differ_only_in_numbers(const char *a, const char *b)
     }
 }
 
-static bool refuse_stranger(const Target *target, const char *path, Error *error)
+static bool refuse_stranger(const ExportFolder *target, const char *path, Error *error)
 {
     return error_set(
         error, EEXIST,
@@ -43,7 +43,7 @@ static bool refuse_stranger(const Target *target, const char *path, Error *error
         target->path, path);
 }
 
-static bool check_beside_shard(const Target *target, const Map *paths, const Item *shard, Error *error)
+static bool check_beside_shard(const ExportFolder *target, const Map *paths, const Item *shard, Error *error)
 {
     const char *within = shard->shards_in;
     SCOPED(fd) int folder = openat(target->folder, *within ? within : ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
@@ -63,7 +63,8 @@ static bool check_beside_shard(const Target *target, const Map *paths, const Ite
     return true;
 }
 
-static bool check_beside_tracker(const Target *target, const Map *paths, const Item *tracker, Error *error)
+static bool check_beside_tracker(const ExportFolder *target, const Map *paths, const Item *tracker,
+                                 Error *error)
 {
     char folder[PATH_MAX];
     char path[PATH_MAX];
@@ -74,7 +75,7 @@ static bool check_beside_tracker(const Target *target, const Map *paths, const I
            refuse_stranger(target, path, error);
 }
 
-bool strangers_check(const Target *target, const Walk *walk, Error *error)
+bool strangers_check(const ExportFolder *target, const Walk *walk, Error *error)
 {
     Index index = {.walk = walk};
     if (!attempt(index_paths, &index, error))

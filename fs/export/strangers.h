@@ -5,4 +5,4 @@
 
 /* Fails if a folder that gets shards holds a shard that the view lacks, or if a tracker that the view lacks
  * would win over one that it has. */
-bool strangers_check(const Target *target, const Walk *walk, Error *error);
+bool strangers_check(const ExportFolder *target, const Walk *walk, Error *error);

@@ -26,7 +26,7 @@ static Draft draft_of(const Item *item)
     return draft;
 }
 
-bool target_conflict(const Target *target, const Item *item, Error *error)
+bool target_conflict(const ExportFolder *target, const Item *item, Error *error)
 {
     return error_set(
         error, EEXIST,
@@ -35,19 +35,19 @@ bool target_conflict(const Target *target, const Item *item, Error *error)
         target->path, item->path);
 }
 
-static bool refuse_rival(const Target *target, const Item *item, Error *error)
+static bool refuse_rival(const ExportFolder *target, const Item *item, Error *error)
 {
     return error_set(error, EBUSY, "another export is writing %s/%s; wait for it to end", target->path,
                      item->path);
 }
 
-static bool cannot(const char *verb, const Target *target, const Item *item, Error *error)
+static bool cannot(const char *verb, const ExportFolder *target, const Item *item, Error *error)
 {
     return error_from_errno(error, "cannot %s %s/%s", verb, target->path, item->path);
 }
 
 /* Whether this process now holds the lock, where there are locks, of the file that has the draft's name. */
-static bool claim(const Target *target, const Draft *draft, int fd)
+static bool claim(const ExportFolder *target, const Draft *draft, int fd)
 {
     struct stat held;
     struct stat named;
@@ -55,7 +55,7 @@ static bool claim(const Target *target, const Draft *draft, int fd)
            !fstatat(target->folder, draft->path, &named, AT_SYMLINK_NOFOLLOW) && held.st_ino == named.st_ino;
 }
 
-bool target_clear_draft(const Target *target, const Item *item, Error *error)
+bool target_clear_draft(const ExportFolder *target, const Item *item, Error *error)
 {
     Draft draft = draft_of(item);
     /* NFS locks only what is open for writing. */
@@ -67,7 +67,7 @@ bool target_clear_draft(const Target *target, const Item *item, Error *error)
     return !unlinkat(target->folder, draft.path, 0) || cannot("resume", target, item, error);
 }
 
-uint64_t target_bytes_to_write(const Target *target, const Item *item)
+uint64_t target_bytes_to_write(const ExportFolder *target, const Item *item)
 {
     /* In the order of a writer's rename, so that one of the two is seen. */
     struct stat found;
@@ -77,7 +77,7 @@ uint64_t target_bytes_to_write(const Target *target, const Item *item)
     return found.st_size < item->stat.st_size ? (uint64_t)(item->stat.st_size - found.st_size) : 0;
 }
 
-bool target_link(const Target *target, const Item *item)
+bool target_link(const ExportFolder *target, const Item *item)
 {
     struct stat original;
     return !fstatat(target->folder, item->original->path, &original, AT_SYMLINK_NOFOLLOW) &&
@@ -85,7 +85,7 @@ bool target_link(const Target *target, const Item *item)
            !linkat(target->folder, item->original->path, target->folder, item->path, 0);
 }
 
-bool target_is_linked(const Target *target, const Item *item)
+bool target_is_linked(const ExportFolder *target, const Item *item)
 {
     struct stat original;
     struct stat link;
@@ -96,7 +96,7 @@ bool target_is_linked(const Target *target, const Item *item)
 
 static bool begin_writing(void *context, Visit *visit, Error *error)
 {
-    const Target *target = context;
+    const ExportFolder *target = context;
     const Item *item = visit->item;
     Draft draft = draft_of(item);
     visit->fd =
@@ -111,7 +111,7 @@ static bool begin_writing(void *context, Visit *visit, Error *error)
 
 static bool write_range(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)
 {
-    const Target *target = context;
+    const ExportFolder *target = context;
     if (!file_write_range(target->runtime, visit->entry, offset, size, visit->fd, visit->item->path, error))
         return false;
     /* The disk works while the next range is made, and leaves little for fsync() to wait for. */
@@ -121,7 +121,7 @@ static bool write_range(void *context, const Visit *visit, uint64_t offset, size
 
 static bool finish_writing(void *context, const Visit *visit, Error *error)
 {
-    const Target *target = context;
+    const ExportFolder *target = context;
     const Item *item = visit->item;
     if (fsync(visit->fd))
         return cannot("write", target, item, error);
@@ -132,7 +132,7 @@ static bool finish_writing(void *context, const Visit *visit, Error *error)
 
 static void abandon_writing(void *context, const Visit *visit)
 {
-    const Target *target = context;
+    const ExportFolder *target = context;
     unlinkat(target->folder, draft_of(visit->item).path, 0);
 }
 
@@ -140,7 +140,7 @@ const Visitor target_writer = {"writing", begin_writing, write_range, finish_wri
 
 static bool begin_checking(void *context, Visit *visit, Error *error)
 {
-    const Target *target = context;
+    const ExportFolder *target = context;
     visit->fd = openat(target->folder, visit->item->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     return visit->fd >= 0 || cannot("read", target, visit->item, error);
 }
@@ -148,7 +148,7 @@ static bool begin_checking(void *context, Visit *visit, Error *error)
 /* Sizes and times cannot tell this view's file from another's: fp16 and bf16 shards agree in both. */
 static bool check_range(void *context, const Visit *visit, uint64_t offset, size_t size, Error *error)
 {
-    const Target *target = context;
+    const ExportFolder *target = context;
     char *found = malloc(2 * size);
     if (!found)
         return error_set(error, ENOMEM, "out of memory");

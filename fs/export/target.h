@@ -8,7 +8,7 @@ typedef struct {
     int folder;
     Runtime *runtime;
     mode_t umask;
-} Target;
+} ExportFolder;
 
 /* Both take a Target as their context. */
 
@@ -20,16 +20,16 @@ extern const Visitor target_checker;
 
 /* Makes a file a hard link to its original, which is there and has been written or checked. Returns false if
  * the file system has no links, or the original is open to more users: the file must then be written. */
-bool target_link(const Target *target, const Item *item);
+bool target_link(const ExportFolder *target, const Item *item);
 
 /* Whether the file is there as such a link. */
-bool target_is_linked(const Target *target, const Item *item);
+bool target_is_linked(const ExportFolder *target, const Item *item);
 
 /* Removes what a killed export left of this file. Fails if another export is writing it now. */
-bool target_clear_draft(const Target *target, const Item *item, Error *error);
+bool target_clear_draft(const ExportFolder *target, const Item *item, Error *error);
 
 /* How much more of the disk this file will take. */
-uint64_t target_bytes_to_write(const Target *target, const Item *item);
+uint64_t target_bytes_to_write(const ExportFolder *target, const Item *item);
 
 /* Refuses to overwrite this file. Returns false. */
-bool target_conflict(const Target *target, const Item *item, Error *error);
+bool target_conflict(const ExportFolder *target, const Item *item, Error *error);

@@ -68,6 +68,6 @@ static const char *likely_cause(const char *point, bool for_others)
 bool point_explain_failure(const char *point, bool for_others, Error *error)
 {
     const char *cause = likely_cause(point, for_others);
-    return error_set(error, EIO, "cannot mount on %s: %s. Where FUSE cannot be had, use 'ckptfs export'",
-                     point, cause ? cause : "FUSE refused, for the reason above");
+    return error_set(error, EIO, "cannot mount on %s: %s. Without FUSE, use 'ckptfs export'", point,
+                     cause ? cause : "FUSE refused, for the reason above");
 }

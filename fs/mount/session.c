@@ -204,7 +204,7 @@ bool session_serve(Session *session, Error *error)
     errno = -result;
     /* A thread that is taking a request as the mount ends may get this, where the others get ENODEV. */
     return result >= 0 || errno == ECONNABORTED ||
-           error_from_errno(error, "lost the connection to the kernel");
+           error_from_errno(error, "lost the connection to /dev/fuse");
 }
 
 void session_close(Session *session)

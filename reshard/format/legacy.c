@@ -55,7 +55,7 @@ static Object *view_storage(Legacy *legacy, const StorageId *id, Object *root)
     if (!object_integer(object_at(id->view, 1), &offset) ||
         !object_integer(object_at(id->view, 2), &elements) || offset < 0 || elements < 0 ||
         elements > available - offset)
-        refuse_damaged(legacy->name, "a view reaches outside storage %s", id->key);
+        refuse_damaged(legacy->name, "a slice reaches outside storage %s", id->key);
     const Recipe *data = recipe_zeros(legacy->arena, (uint64_t)elements * id->dtype->size);
     View *view = NEW(legacy->scratch, View);
     *view = (View){storage_from_id(legacy->arena, id, data), root, (uint64_t)offset * id->dtype->size};

@@ -14,6 +14,7 @@
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/layout/zero3/zero3.h"
 #include "reshard/model/masters.h"
+#include "reshard/model/tokenizer.h"
 
 /* A reader comes before any that would take some of its files for a whole checkpoint. FSDP's rank
  * files count only in a folder with no other. */
@@ -51,17 +52,20 @@ static bool is_like(const char *const *patterns, size_t count, const char *name)
     return pattern_match_any(&(Strings){(const char **)patterns, count, count}, name, NULL);
 }
 
-static const Writer *writer_named(const char *name)
+/* Accepts NULL. */
+static const Writer *find_writer(const char *name)
 {
-    for (size_t i = 0; i < COUNT_OF(writers); i++)
+    for (size_t i = 0; name && i < COUNT_OF(writers); i++)
         if (!strcmp(writers[i]->name, name))
             return writers[i];
-    refuse("ckptfs cannot write the layout %s", name);
+    return NULL;
 }
 
 const Writer *writer_for(Plan *plan, const char *name)
 {
-    const Writer *writer = writer_named(name);
+    const Writer *writer = find_writer(name);
+    if (!writer)
+        refuse("ckptfs cannot write the layout %s", name);
     if (plan->view.format && !writer->format)
         refuse("%s: format= is for a view in Megatron-LM's layout; give as=megatron too, or leave it out",
                plan->source->label);
@@ -91,10 +95,37 @@ void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts)
                    site->options->source.rules, layout, names.items);
 }
 
+Needs layouts_needs(const Site *site, const View *view)
+{
+    bool keeps_names = !*view->as || !strcmp(view->as, "hf");
+    bool changes_numbers = view->quant ? view->quant->use == CODEC_FOR_HF : view->dtype != NULL;
+    bool is_whole = view->mp <= 1 && view->pp <= 1 && view->ep <= 1;
+    const Writer *writer = *view->as ? find_writer(catalog_target_layout(site->catalog, view->as)) : NULL;
+    bool is_standalone = writer && writer->is_standalone;
+    return (Needs){
+        .master_weights = view->master_weights,
+        .merged_lora = view->merged_lora,
+        .description = *view->as || view->format == VIEW_TORCH_DIST,
+        .any_model = (keeps_names && changes_numbers && is_whole) || view->merged_lora || is_standalone,
+        .tensors_only = *view->as != '\0',
+        .tokenizer = is_standalone,
+        .floats = view->dtype || view->quant || view->merged_lora || !keeps_names,
+        .float_type = view->dtype,
+    };
+}
+
 void layouts_find(Folder *folder)
 {
     for (size_t i = 0; i < COUNT_OF(readers) && !folder->checkpoints.count; i++)
         readers[i]->find(folder);
+}
+
+/* The later readers take the more common folders, so their reasons come first. */
+void layouts_refuse_passed_over(const Folder *folder)
+{
+    for (size_t i = COUNT_OF(readers); i-- > 0;)
+        if (readers[i]->refuse_passed_over)
+            readers[i]->refuse_passed_over(folder);
 }
 
 static bool is_stray_shard(const Name *name)
@@ -131,7 +162,7 @@ void layouts_read(Folder *folder)
         peft_merge(folder);
     FOR_EACH(checkpoint, folder->checkpoints) {
         if (folder->needs.tokenizer)
-            gguf_open_tokenizer(*checkpoint);
+            tokenizer_open(*checkpoint);
         if (folder->needs.tensors_only && folder->with_optimizer)
             run_open(*checkpoint);
     }

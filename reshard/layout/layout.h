@@ -10,8 +10,15 @@ const Writer *writer_for(Plan *plan, const char *name);
 /* Doubts a user's rules file that names an unknown layout. */
 void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts);
 
+/* What a scan must do for this view. */
+Needs layouts_needs(const Site *site, const View *view);
+
 /* Lets the first reader that recognises anything add its checkpoints to the folder. Opens no shard. */
 void layouts_find(Folder *folder);
 
-/* Reads them, and refuses a shard or a descriptor of shards that none of them accounts for. */
+/* For a folder in which none was found: refuses if a reader can say why. */
+void layouts_refuse_passed_over(const Folder *folder);
+
+/* Reads a folder's checkpoints, and refuses a shard or a descriptor of shards that none of them accounts for.
+ */
 void layouts_read(Folder *folder);

@@ -23,6 +23,13 @@ typedef struct {
     /* The name of the writer that presents a view with no as=. If NULL, that is named after its layout. */
     const char *(*default_writer)(const Model *model, const View *view);
 
+    /* For a folder in which no reader found anything: refuses if it nearly is this layout. May be NULL. */
+    void (*refuse_passed_over)(const Folder *folder);
+
+    /* For verify: parses the files that `read` leaves until their first use, and returns the refusals. May be
+     * NULL. */
+    Strings (*check_deferred)(Arena *arena, const Checkpoint *checkpoint);
+
     LoadsAt loads_at;
     bool is_adapter; /* its files are no model without their base */
 } Reader;

@@ -8,10 +8,11 @@ static const Logical *matching_piece(Arena *arena, const Param *param, const Par
 {
     const Logical *first = param->value.pieces[rank];
     if (!holder->value.pieces || !logical_alike(first, holder->value.pieces[rank]))
-        refuse("%s is %s %s in %s, unlike its copy %s in %s; these shards do not belong together, so restore "
-               "the right file",
-               param->name, first->dtype->name, shape_text(arena, &first->shape), param->files[rank],
-               holder->name, holder->files[rank]);
+        refuse(
+            "%s is %s %s in %s, unlike its replica %s in %s; these shards do not belong together, so restore "
+            "the right file",
+            param->name, first->dtype->name, shape_text(arena, &first->shape), param->files[rank],
+            holder->name, holder->files[rank]);
     return holder->value.pieces[rank];
 }
 
@@ -29,7 +30,7 @@ void copies_join_param(Checkpoint *checkpoint, Param *param, const Holders *hold
         for (size_t i = 0; i < holders->count; i++)
             copies[i] = matching_piece(arena, param, holders->items[i], rank);
         const Param *last = holders->items[holders->count - 1];
-        const char *label = arena_printf(arena, "%s of %s, with its copies up to %s of %s,", param->name,
+        const char *label = arena_printf(arena, "%s of %s, with its replicas up to %s of %s,", param->name,
                                          param->files[rank], last->name, last->files[rank]);
         joined[rank] =
             replicas_join(arena, copies, (int)holders->count, checkpoint->model.options->replicas, label);

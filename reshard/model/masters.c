@@ -41,14 +41,11 @@ bool model_has_masters(const Model *model)
     return false;
 }
 
-const Logical *masters_check(Arena *arena, const Param *param, Replicas replicas)
+const Logical *masters_check(Arena *arena, const Param *param)
 {
     const State *master = param_state(param, NULL);
     const Logical *weights = param->value.whole;
-    /* Replicas that have drifted apart need not match one rank's masters. The other tensors still check the
-     * order of the buffers. */
-    bool may_differ = replicas != REPLICAS_CHECK && (param->cut->axis == NOT_CUT || param->cut->is_vocab);
-    if (!master || may_differ)
+    if (!master)
         return weights;
     const Logical *copies[] = {weights, logical_as_type(arena, master->value.whole, weights->dtype)};
     return logical_combine(

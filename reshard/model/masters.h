@@ -14,4 +14,4 @@ bool model_has_masters(const Model *model);
 /* The param's whole tensor. Reading it fails wherever it differs from its master weights after rounding. A
  * job loads weights together with state, so this stops it from training on state taken from the wrong
  * offsets. */
-const Logical *masters_check(Arena *arena, const Param *param, Replicas replicas);
+const Logical *masters_check(Arena *arena, const Param *param);

@@ -13,7 +13,7 @@ typedef struct {
     int64_t stride[MAX_AXES];
 } ElementsKey;
 
-/* Most storages hold one entry, so only further ones need a ElementsKey. */
+/* Most storages hold one entry, so only further ones need an ElementsKey. */
 typedef struct Storages {
     Map first;  /* by the address of the storage */
     Map others; /* by ElementsKey */

@@ -199,11 +199,10 @@ static bool is_unsplit(const Joiner *joiner, const Object *key)
         return true;
     Verdict *verdict = &stage->optimizer->verdict;
     if (!object_get(options, "dampening") && !object_get(options, "centered") && !verdict->doubt)
-        verdict->doubt =
-            arena_printf(joiner->arena,
-                         "%s: no file records whose momentum_buffer it holds, and it is partitioned "
-                         "as that of SGD, which is wrong for Muon",
-                         stage->saved->file);
+        verdict->doubt = arena_printf(joiner->arena,
+                                      "%s: no file records which optimizer saved its momentum_buffer; ckptfs "
+                                      "partitions it as SGD's, which is wrong for Muon",
+                                      stage->saved->file);
     return false;
 }
 
@@ -336,8 +335,8 @@ static void check_distinct(Arena *arena, const StageState *stage, const NamedPar
         FOR_EACH(named, indices[index]) {
             const NamedParam *earlier = map_get_at(&seen, param_owner(named->param));
             if (earlier)
-                refuse("%s trains %s and %s apart, though they share their data", stage->saved->file,
-                       earlier->name, named->name);
+                refuse("%s has separate optimizer state for %s and %s, though they share their data",
+                       stage->saved->file, earlier->name, named->name);
             map_set_at(arena, &seen, param_owner(named->param), named);
         }
 }

@@ -96,7 +96,8 @@ static void finish_stages(View *view)
 {
     int model_chunks = MAX(view->vpp, 1);
     if (view->pp * model_chunks > MAX_STAGES)
-        refuse_option("pp=%d with vpp=%d makes more than %d stages", view->pp, model_chunks, MAX_STAGES);
+        refuse_option("pp=%d with vpp=%d makes more than %d model chunks", view->pp, model_chunks,
+                      MAX_STAGES);
     if (!view->stage_bounds)
         return;
     int stages = view->stage_bounds - 1;

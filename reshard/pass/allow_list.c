@@ -146,7 +146,7 @@ static void check_family(Review *review)
     Findings lost = {0};
     bool has_configuration = find_lost(review, &lost);
     if (lost.text.count)
-        refuse("%s cannot be presented as=%s: no name map expresses its %s; %sif that does not change the "
+        refuse("%s cannot be presented as=%s: ckptfs cannot convert its %s; %sif that does not change the "
                "model's output, give ignore=%s",
                review->label, review->as, lost.text.items,
                has_configuration ? "" : "it has no configuration, so give config=PATH, or ",

@@ -90,7 +90,8 @@ static const Family *choose_target(Arena *arena, const Catalog *catalog, const M
     }
     arena_clear(scratch);
     if (!best)
-        refuse("%s cannot be presented as=%s, which has no architecture like its own", canonical->label, as);
+        refuse("%s cannot be presented as=%s: that target has no architecture with this model's settings",
+               canonical->label, as);
     return best;
 }
 

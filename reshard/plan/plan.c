@@ -178,7 +178,8 @@ static const Logical *piece_of(Arena *arena, const Plan *plan, const Param *para
     int mp = plan->sizes.mp;
     bool keeps_its_term = cut->copies == COPIES_SUM && param->cut->copies == COPIES_SUM && mp == param->ranks;
     /* AutoTP lets some replicas drift apart, and a job that resumes at its own size needs each rank's. */
-    bool keeps_its_copy = cut == param->stated && mp == param->ranks;
+    bool keeps_its_copy =
+        cut == param->stated && mp == param->ranks && plan->model->options->replicas == REPLICAS_CHECK;
     if (is_by_rank(cut) || keeps_its_term || keeps_its_copy)
         return tensor->pieces[source_rank(rank, mp, param->ranks)];
     return cut_piece(arena, cut, tensor->whole, rank, mp);
@@ -198,12 +199,18 @@ Shape plan_piece_shape(const Plan *plan, const Param *param, int rank)
     return cut_piece_shape(cut, &param->value.whole->shape, rank, plan->sizes.mp);
 }
 
+/* Whether replicas=mean may have made it of several ranks' weights, so that no rank's masters match it.
+ * Stages have replicas of the embedding, and expert ranks of all but the experts. */
+static bool may_be_mean(const Plan *plan, const Param *param)
+{
+    return plan->model->options->replicas == REPLICAS_MEAN &&
+           (param->cut->axis == NOT_CUT || param->cut->is_vocab || plan->source->sizes.ep > 1);
+}
+
 static Sharded weights_of(Arena *arena, const Plan *plan, const Param *param)
 {
-    bool checks = plan->moves_state && plan->model->state_is_inferred;
-    return (Sharded){checks ? masters_check(arena, param, plan->model->options->replicas)
-                            : param->value.whole,
-                     param->value.pieces};
+    bool checks = plan->moves_state && plan->model->state_is_inferred && !may_be_mean(plan, param);
+    return (Sharded){checks ? masters_check(arena, param) : param->value.whole, param->value.pieces};
 }
 
 const Logical *plan_whole(Arena *arena, const Plan *plan, const Param *param, const State *state)
@@ -257,7 +264,9 @@ void plan_prepare(Plan *plan)
                          size_or(view->ep, source->ep), size_or(view->dp, source->dp)};
     plan->facts = model_facts_for(plan->arena, model, model->family, &plan->sizes);
     if (*view->dialect && !*view->as && !value_is_true(facts_get(&plan->facts, "dialects_share_names")))
-        refuse("%s: dialect=%s needs as=, the family that it is a dialect of", model->label, view->dialect);
+        refuse("%s: dialect=%s needs as= for this family; name the target that has this dialect, or leave it "
+               "out",
+               model->label, view->dialect);
     if (*view->dialect)
         facts_give(&plan->facts, "dialect", object_string(plan->arena, view->dialect));
     if (view->format == VIEW_TORCH_DIST) {

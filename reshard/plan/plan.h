@@ -74,9 +74,10 @@ typedef struct {
     /* Refuses a plan that these files cannot express; else adds its virtual files. Lays none of them out. */
     void (*add_files)(Plan *plan);
 
-    CodecUse codecs;   /* those that its files have a place for, if any */
-    ViewFormat format; /* the value of format= that chooses it, if any */
-    bool joins;        /* its files hold whole tensors, under names that no dialect changes */
+    CodecUse codecs;    /* those that its files have a place for, if any */
+    ViewFormat format;  /* the value of format= that chooses it, if any */
+    bool joins;         /* its files hold whole tensors, under names that no dialect changes */
+    bool is_standalone; /* they hold the tokenizer too, so as= needs that, and no folder stays plain files */
 } Writer;
 
 /* Settles the sizes, each tensor's cut and codec, and the rewrites: all that comes before the files. */

@@ -13,7 +13,7 @@ void plan_check_codec(const Plan *plan, const Writer *writer)
     if (!codec || codec->use == writer->codecs)
         return;
     static const char *const homes[] = {
-        [CODEC_FOR_SHARDS] = "a job's shards; give mp= and no as=",
+        [CODEC_FOR_SHARDS] = "a job's shards; give as=megatron",
         [CODEC_FOR_HF] = "a Hugging Face folder; give as=hf",
         [CODEC_FOR_GGUF] = "a GGUF file; give as=gguf",
     };
@@ -102,8 +102,8 @@ void plan_quantization(Plan *plan)
     for (int kind = 1; is_grouped(plan) && kind < INT8_KINDS; kind++)
         whole_layers &= counts[kind] == counts[0];
     if (!whole_layers)
-        refuse("quant= is defined for layers of one fused QKV, attention output, MLP input and MLP output, "
-               "which the model in %s (family %s) is not made of; use dtype= to make it smaller",
+        refuse("this quant= needs layers with one fused QKV, attention output, MLP input and MLP output, and "
+               "the model in %s (family %s) has none; give as=megatron too, or use dtype= to make it smaller",
                model->label, model->family->name);
     if (is_grouped(plan))
         plan_notice(plan,

@@ -58,7 +58,7 @@ static bool describe(void *context, Range range, double share)
     const Kind *kind = range.of->kind;
     if (!range.size)
         return true;
-    if (description->reading && (range.of->traits & (HAS_SOURCE | IS_COMPUTED)) == HAS_SOURCE)
+    if (description->reading && (range.of->flags & (HAS_SOURCE | IS_COMPUTED)) == HAS_SOURCE)
         return describe_plain(description, range);
     if (kind->verbatim)
         return range_inputs(range, describe, description);
@@ -96,7 +96,7 @@ static void describe_identity(const Source *source, Hash *hash)
 
 bool key_by_identity(Range range, const char *purpose, Key *key)
 {
-    return !(range.of->traits & IS_UNSETTLED) &&
+    return !(range.of->flags & IS_UNSETTLED) &&
            make_key(&(Description){.hash = hash_begin(), .describe_source = describe_identity}, range,
                     purpose, key);
 }

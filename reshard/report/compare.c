@@ -152,7 +152,7 @@ static void match_names(Comparison *comparison)
 
 /* ---- Undoing layouts ---- */
 
-static const char *qkv_layout(const Side *side)
+static const char *qkv_order(const Side *side)
 {
     const char *layout = object_text(facts_get(&side->checkpoint->facts, "qkv"));
     return layout ? layout : "";
@@ -176,10 +176,11 @@ static const Logical *by_heads(Arena *arena, const Side *side, const Weight *wei
     if (!fused.unit || fused.section_count < 2)
         return weight->tensor;
     if (!heads || heads > MAX_RANKS || !cut_divides(&fused, &weight->tensor->shape, (int)heads))
-        refuse("A and B lay out %s differently, and it takes the true number of heads to match them; give "
-               "heads=",
-               param->name);
-    if (!strcmp(qkv_layout(side), "elements"))
+        refuse(
+            "A and B have different QKV orders in %s, and matching them needs the true number of heads; give "
+            "heads=",
+            param->name);
+    if (!strcmp(qkv_order(side), "elements"))
         return logical_shuffle(arena, weight->tensor,
                                weight->tensor->shape.size[0] / heads / fused.section_count,
                                fused.section_count);
@@ -211,7 +212,7 @@ static void remove_padding(Comparison *comparison, const char *name, const Logic
             const char *label =
                 arena_printf(scratch,
                              "%s has %" PRId64 " more rows in %s; if they are padding, give vocab=. "
-                             "Against zeros, that part",
+                             "Compared with zeros, that range of rows",
                              name, stored - common, comparison->sides[i].letter);
             measure_difference(comparison->verifier, scratch, label, rest,
                                logical_zeros(scratch, rest->dtype, &rest->shape));
@@ -236,7 +237,7 @@ static void compare_weights(Comparison *comparison, const Weight *a, const Weigh
     const Side *sides = comparison->sides;
     const Logical *tensors[] = {a->tensor, b->tensor};
     const char *name = arena_printf(scratch, "%s%s", comparison->prefix, a->name);
-    if (a->param && strcmp(qkv_layout(&sides[0]), qkv_layout(&sides[1])) != 0) {
+    if (a->param && strcmp(qkv_order(&sides[0]), qkv_order(&sides[1])) != 0) {
         int64_t heads = MAX(a->param->cut->units, b->param->cut->units);
         tensors[0] = by_heads(scratch, &sides[0], a, heads);
         tensors[1] = by_heads(scratch, &sides[1], b, heads);

@@ -4,7 +4,6 @@
 #include <sys/param.h>
 
 #include "reshard/base/pattern.h"
-#include "reshard/layout/zero3/zero3.h"
 #include "reshard/optimizer/saved.h"
 #include "reshard/report/chunks.h"
 #include "reshard/report/survey.h"
@@ -186,44 +185,22 @@ static void check_masters(Verifier *verifier, Arena *arena, const Model *model)
         if (sound && (*shard)->unequal > MAX((*shard)->equal, 1))
             verifier_report(
                 verifier,
-                "the weights in %s are not their master weights rounded, though those in %s are; that shard "
+                "the weights in %s do not match their master weights, though those in %s do; that shard "
                 "and its optimizer state come from different saves, so restore the right file",
                 (*shard)->file, sound->file);
 }
 
 /* ---- A checkpoint ---- */
 
-typedef struct {
-    Arena *arena;
-    const Checkpoint *checkpoint;
-    int dp, rank;
-} Zero3File;
-
-static void parse_zero3_file(void *argument)
-{
-    const Zero3File *file = argument;
-    zero3_files_for(file->arena, &file->checkpoint->model, file->dp, file->rank);
-}
-
-/* A scan leaves most of ZeRO 3's model files to be checked when they are first used. */
-static void check_zero3_files(Verifier *verifier, Arena *arena, const Checkpoint *checkpoint)
-{
-    Zero3File file = {arena_child(arena), checkpoint, 0, 0};
-    for (; file.dp < checkpoint->model.sizes.dp; file.dp++)
-        for (file.rank = 0; file.rank < checkpoint->model.sizes.mp; file.rank++) {
-            const char *problem = refusal_of(file.arena, parse_zero3_file, &file);
-            if (problem)
-                verifier_report(verifier, "%s", problem);
-            arena_clear(file.arena);
-        }
-}
-
 void saves_check(Verifier *verifier, Arena *arena, const Checkpoint *checkpoint)
 {
     const Folder *folder = checkpoint->folder;
     const Model *model = &checkpoint->model;
-    if (checkpoint->reader == &zero3_reader)
-        check_zero3_files(verifier, arena, checkpoint);
+    Strings problems = checkpoint->reader->check_deferred
+                           ? checkpoint->reader->check_deferred(arena, checkpoint)
+                           : (Strings){0};
+    FOR_EACH(problem, problems)
+        verifier_report(verifier, "%s", *problem);
     if (!checkpoint->optimizer || folder->site->options->source.replicas != REPLICAS_CHECK)
         return;
     /* The files of several checkpoints in one folder need not agree. */

@@ -82,7 +82,7 @@ Survey survey_tag(Arena *arena, const Site *site, const char *tag, bool with_opt
     Folder *folder = survey_list(arena, site, tag);
     folder->with_optimizer = with_optimizer;
     folder->needs.description = true;
-    folder->needs.tensors_only = with_optimizer && needs_of_view(&site->options->view).tensors_only;
+    folder->needs.tensors_only = with_optimizer && layouts_needs(site, &site->options->view).tensors_only;
     return (Survey){folder, refusal_of(arena, read_folder, folder)};
 }
 

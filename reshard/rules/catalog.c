@@ -217,11 +217,24 @@ Families catalog_candidates(Arena *arena, const Catalog *catalog, const char *la
     return families;
 }
 
+static const char *target_name(const FamilyFiles *files)
+{
+    return object_text(object_path(files->file->root, "convert.as.name"));
+}
+
+const char *catalog_target_layout(const Catalog *catalog, const char *as)
+{
+    FOR_EACH(files, catalog->lists->targets)
+        if (!strcmp(target_name(*files), as))
+            return (*files)->outline->layout;
+    return NULL;
+}
+
 const Family *catalog_target(Arena *arena, const Catalog *catalog, const char *as)
 {
     Buffer names = {0};
     FOR_EACH(files, catalog->lists->targets) {
-        const char *name = object_text(object_path((*files)->file->root, "convert.as.name"));
+        const char *name = target_name(*files);
         if (!strcmp(name, as))
             return family_read(*files);
         buffer_printf(arena, &names, " %s", name);

@@ -10,7 +10,7 @@ typedef struct {
 
 static void add_keys(Arena *arena, Strings *names, const Object *mapping)
 {
-    if (object_is_mapping(mapping))
+    if (mapping && object_is_mapping(mapping))
         FOR_EACH(member, mapping->members)
             PUSH(arena, *names, object_text(member->key));
 }
@@ -48,8 +48,9 @@ static void check_words(const Parser *parser, const Object *value, const Known *
 void users_keys_check(const Parser *parser, const RulesFiles *others)
 {
     Arena *arena = parser->arena;
-    Known paths = {.problem = "is no key that a fact or \"keys\" reads, so its default would not apply"};
-    Known steps = {.problem = "is no key that a fact reads, so list it as \"harmless\" if it is that"};
+    Known paths = {.problem = "is not read by any fact or by \"keys\", so its default would not apply"};
+    Known steps = {
+        .problem = "is not read by any fact; if it does not affect the output, list it under \"harmless\""};
     Known configurations = {.problem = "is not among the \"configurations\""};
     for (size_t i = 0; i <= others->count; i++) {
         const RulesFile *file = i ? others->items[i - 1] : parser->file;

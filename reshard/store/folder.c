@@ -103,24 +103,6 @@ bool folder_is_trainers_run(const Folder *folder)
     return false;
 }
 
-Needs needs_of_view(const View *view)
-{
-    bool keeps_names = !*view->as || !strcmp(view->as, "hf");
-    bool changes_numbers = view->quant ? view->quant->use == CODEC_FOR_HF : view->dtype != NULL;
-    bool is_whole = view->mp <= 1 && view->pp <= 1 && view->ep <= 1;
-    bool is_gguf = !strcmp(view->as, "gguf");
-    return (Needs){
-        .master_weights = view->master_weights,
-        .merged_lora = view->merged_lora,
-        .description = *view->as || view->format == VIEW_TORCH_DIST,
-        .any_model = (keeps_names && changes_numbers && is_whole) || view->merged_lora || is_gguf,
-        .tensors_only = *view->as != '\0',
-        .tokenizer = is_gguf,
-        .floats = view->dtype || view->quant || view->merged_lora || !keeps_names,
-        .float_type = view->dtype,
-    };
-}
-
 Name *folder_name(const Folder *folder, const char *name)
 {
     return map_get(&folder->by_name, name);

@@ -77,8 +77,6 @@ Folder *folder_list(Arena *arena, const Site *site, const char *path, const char
 /* Whether it has the checkpoint-N subfolders of transformers' Trainer. */
 bool folder_is_trainers_run(const Folder *folder);
 
-Needs needs_of_view(const View *view);
-
 /* Makes a scan depend on every file that another has read, and limits its access to the other's. `way` is
  * the path that led to the other folder. Both are in one arena. */
 void folder_adopt(Folder *folder, const Folder *other, const Resolved *way);

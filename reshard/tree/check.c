@@ -35,18 +35,18 @@ static void check_newest(Request *request, void *view)
         doubts_raise(&scan.folder->doubts, strict);
         return;
     }
-    Target target = {.presentation = tree_present(request, scan)};
+    PathEnd end = {.presentation = tree_present(request, scan)};
     tree_shown_in(request, tree_scan(request, ""));
     Doubts doubts = {0};
-    unread_doubt_around(request->arena, scan.folder, target.presentation->plans.items[0], &doubts);
+    unread_doubt_around(request->arena, scan.folder, end.presentation->plans.items[0], &doubts);
     doubts_raise(&doubts, strict);
 
     /* Laying out one file finds what only that can, and the first reader will want it. */
-    FOR_EACH(virtual, target.presentation->virtuals)
-        if (!target.virtual && (*virtual)->file && (*virtual)->file->rank)
-            target.virtual = *virtual;
-    if (target.virtual)
-        tree_entry(request, &target);
+    FOR_EACH(virtual, end.presentation->virtuals)
+        if (!end.virtual && (*virtual)->file && (*virtual)->file->rank)
+            end.virtual = *virtual;
+    if (end.virtual)
+        tree_entry(request, &end);
 }
 
 bool engine_check(Engine *engine, const View *view, Error *error)

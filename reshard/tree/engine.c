@@ -162,7 +162,7 @@ bool engine_list(Engine *engine, const View *view, const char *path,
 
 typedef struct {
     const char *path;
-    Entry *(*get)(Request *request, const Target *target);
+    Entry *(*get)(Request *request, const PathEnd *end);
     Origin *origin; /* may be NULL */
     Entry *entry;
 } Lookup;
@@ -170,10 +170,10 @@ typedef struct {
 static void look_up(Request *request, void *context)
 {
     Lookup *lookup = context;
-    Target target = tree_resolve(request, lookup->path);
+    PathEnd end = tree_resolve(request, lookup->path);
     if (lookup->origin)
-        tree_origin(request, &target, lookup->origin);
-    lookup->entry = lookup->get(request, &target);
+        tree_origin(request, &end, lookup->origin);
+    lookup->entry = lookup->get(request, &end);
     if (lookup->entry)
         entry_retain(lookup->entry);
 }
@@ -220,7 +220,7 @@ static void find_files_of_rank(Request *request, void *context)
     FOR_EACH(virtual, presentation->virtuals)
         if ((*virtual)->file && file_is_loaded_by((*virtual)->file, search->rank, search->ranks))
             search->each(search->context,
-                         tree_entry(request, &(Target){.presentation = presentation, .virtual = *virtual}));
+                         tree_entry(request, &(PathEnd){.presentation = presentation, .virtual = *virtual}));
 }
 
 bool engine_files_of_rank(Engine *engine, const View *view, int rank, int ranks,

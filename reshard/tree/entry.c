@@ -83,13 +83,13 @@ static Resolved resolve(Arena *arena, const Folder *folder, const char *path)
 /* The entry of a measured file, without its content and sources. */
 static void *make_measured(Arena *arena, void *context)
 {
-    const Target *target = context;
-    const Virtual *virtual = target->virtual;
+    const PathEnd *end = context;
+    const Virtual *virtual = end->virtual;
     Held *held = NEW(arena, Held);
     Entry *entry = &held->entry;
     *entry = (Entry){.stat = *virtual->access, .rank = virtual->rank, .is_tracker = virtual->is_tracker};
     set_size(entry, virtual->size);
-    entry->generation = generation_under(&entry->stat, target->presentation->generation);
+    entry->generation = generation_under(&entry->stat, end->presentation->generation);
     stamp(&entry->stat.st_mtim, virtual->fingerprint);
     stamp(&entry->stat.st_ctim, virtual->fingerprint);
     return held;
@@ -97,8 +97,8 @@ static void *make_measured(Arena *arena, void *context)
 
 static void *make_virtual(Arena *arena, void *context)
 {
-    const Presentation *presentation = ((const Target *)context)->presentation;
-    Virtual *virtual = (Virtual *)((const Target *)context)->virtual;
+    const Presentation *presentation = ((const PathEnd *)context)->presentation;
+    Virtual *virtual = (Virtual *)((const PathEnd *)context)->virtual;
     const VirtualFile *file = virtual->file;
     const Recipe *recipe = file->build(arena, file);
     stats.files_laid_out++;
@@ -118,13 +118,13 @@ static void *make_virtual(Arena *arena, void *context)
 
 static void *make_passed(Arena *arena, void *context)
 {
-    const Target *target = context;
-    const Folder *folder = target->scan.folder;
-    const char *name = arena_strdup(arena, path_join(arena, folder->relative, target->name->name));
-    Resolved resolved = resolve(arena, folder, target->name->name);
+    const PathEnd *end = context;
+    const Folder *folder = end->scan.folder;
+    const char *name = arena_strdup(arena, path_join(arena, folder->relative, end->name->name));
+    Resolved resolved = resolve(arena, folder, end->name->name);
     Held *held = NEW(arena, Held);
     Entry *entry = &held->entry;
-    held->source = source_open(arena, path_join(arena, folder->path, target->name->name), name);
+    held->source = source_open(arena, path_join(arena, folder->path, end->name->name), name);
     if (source_stat(held->source)->st_ino != resolved.stat.st_ino)
         refuse("%s was replaced while it was being opened; try again", name);
     resolved.stat = *source_stat(held->source);
@@ -133,7 +133,7 @@ static void *make_passed(Arena *arena, void *context)
     stamp(&entry->stat.st_ctim, source_fingerprint(held->source));
     if (source_identity(held->source)->place)
         stamp(&entry->stat.st_mtim, source_fingerprint(held->source));
-    entry->is_tracker = is_tracker_name(target->name->name);
+    entry->is_tracker = is_tracker_name(end->name->name);
     PUSH(arena, entry->sources, name);
     set_content(entry, recipe_cached(arena, recipe_source(arena, held->source)));
     set_size(entry, recipe_size(entry->content.recipe));
@@ -142,10 +142,10 @@ static void *make_passed(Arena *arena, void *context)
 
 static void *make_folder(Arena *arena, void *context)
 {
-    const Target *target = context;
-    const Folder *folder = target->virtual ? target->presentation->folder : target->scan.folder;
+    const PathEnd *end = context;
+    const Folder *folder = end->virtual ? end->presentation->folder : end->scan.folder;
     /* A virtual folder is like the one that it hides, or else like the one that holds it. */
-    const Name *name = target->virtual ? folder_name(folder, target->virtual->path) : target->name;
+    const Name *name = end->virtual ? folder_name(folder, end->virtual->path) : end->name;
     bool has_own = name && name->kind == NAME_FOLDER && !name->claimed;
     Resolved resolved = resolve(arena, folder, has_own ? name->name : "");
     Held *held = NEW(arena, Held);
@@ -164,18 +164,17 @@ static Entry *get(Request *request, Item *parent, const char *key, void *(*make)
     return &held->entry;
 }
 
-static Entry *get_passed(Request *request, const Target *target)
+static Entry *get_passed(Request *request, const PathEnd *end)
 {
-    const Folder *folder = target->scan.folder;
+    const Folder *folder = end->scan.folder;
     /* The folders on a link's way can be closed while its file stays as it is. */
-    Resolved resolved = resolve(request->arena, folder, target->name->name);
+    Resolved resolved = resolve(request->arena, folder, end->name->name);
     struct stat access = {0};
     access_merge(&access, &resolved);
-    const char *key =
-        arena_printf(request->arena, "file %" PRIx64 " %zu %s %s/%s", access_hash(&access),
-                     strlen(folder->relative), folder->relative, folder->path, target->name->name);
-    Entry *entry = get(request, NULL, key, make_passed, target);
-    return entry_is_current(entry) ? entry : get(request, NULL, key, make_passed, target);
+    const char *key = arena_printf(request->arena, "file %" PRIx64 " %zu %s %s/%s", access_hash(&access),
+                                   strlen(folder->relative), folder->relative, folder->path, end->name->name);
+    Entry *entry = get(request, NULL, key, make_passed, end);
+    return entry_is_current(entry) ? entry : get(request, NULL, key, make_passed, end);
 }
 
 /* ---- What is shown in another folder than its own, such as the newest tag at the root ---- */
@@ -201,10 +200,10 @@ static void *make_narrowed(Arena *arena, void *context)
 
 /* The kernel checks the folders of the view's path. Those that only the source's path has go into the mode.
  */
-static Entry *narrow_by_skipped_folders(Request *request, const Target *target, Entry *entry)
+static Entry *narrow_by_skipped_folders(Request *request, const PathEnd *end, Entry *entry)
 {
-    const Folder *shown_in = target->scan.folder;
-    const Folder *home = target->presentation->folder;
+    const Folder *shown_in = end->scan.folder;
+    const Folder *home = end->presentation->folder;
     if (!shown_in || shown_in == home)
         return entry;
     const char *into_home = arena_printf(request->arena, "./%s/.", home->relative);
@@ -220,24 +219,24 @@ static Entry *narrow_by_skipped_folders(Request *request, const Target *target, 
     return get(request, NULL, NULL, make_narrowed, &narrowing);
 }
 
-Entry *tree_entry(Request *request, const Target *target)
+Entry *tree_entry(Request *request, const PathEnd *end)
 {
-    const Virtual *virtual = target->virtual;
-    if (!virtual && target->name && target->name->kind != NAME_FOLDER)
-        return get_passed(request, target);
+    const Virtual *virtual = end->virtual;
+    if (!virtual && end->name && end->name->kind != NAME_FOLDER)
+        return get_passed(request, end);
     Entry *entry = virtual && !virtual->is_folder
-                       ? get(request, target->presentation->item, virtual->path, make_virtual, target)
-                       : get(request, NULL, NULL, make_folder, target);
-    return virtual ? narrow_by_skipped_folders(request, target, entry) : entry;
+                       ? get(request, end->presentation->item, virtual->path, make_virtual, end)
+                       : get(request, NULL, NULL, make_folder, end);
+    return virtual ? narrow_by_skipped_folders(request, end, entry) : entry;
 }
 
-Entry *tree_stat(Request *request, const Target *target)
+Entry *tree_stat(Request *request, const PathEnd *end)
 {
-    const Virtual *virtual = target->virtual;
+    const Virtual *virtual = end->virtual;
     if (virtual && !virtual->is_folder && !virtual->file && !virtual->is_measured)
         return NULL;
     if (!virtual || !virtual->is_measured)
-        return tree_entry(request, target);
-    Entry *entry = get(request, target->presentation->item, NULL, make_measured, target);
-    return narrow_by_skipped_folders(request, target, entry);
+        return tree_entry(request, end);
+    Entry *entry = get(request, end->presentation->item, NULL, make_measured, end);
+    return narrow_by_skipped_folders(request, end, entry);
 }

@@ -68,12 +68,12 @@ void tree_fingerprint(Request *request, const char *path, Fingerprint *fingerpri
         mix_text(&fingerprint->copy, request->engine->site.root);
         return;
     }
-    Target target = tree_resolve(request, path);
-    if (target.virtual) {
-        FOR_EACH(source, target.presentation->folder->sources)
+    PathEnd end = tree_resolve(request, path);
+    if (end.virtual) {
+        FOR_EACH(source, end.presentation->folder->sources)
             mix_source(request->arena, fingerprint, *source);
         return;
     }
-    const char *passed = path_join(request->arena, target.scan.folder->path, target.name->name);
+    const char *passed = path_join(request->arena, end.scan.folder->path, end.name->name);
     mix_source(request->arena, fingerprint, source_open(request->arena, passed, passed));
 }

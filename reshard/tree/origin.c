@@ -4,22 +4,22 @@
 
 #include "reshard/tree/tree.h"
 
-void tree_origin(const Request *request, const Target *target, Origin *origin)
+void tree_origin(const Request *request, const PathEnd *end, Origin *origin)
 {
     *origin = (Origin){0};
-    if (!target->virtual || target->virtual->is_folder)
+    if (!end->virtual || end->virtual->is_folder)
         return;
-    const Folder *folder = target->presentation->folder;
-    const char *home = target->scan.folder->relative;
+    const Folder *folder = end->presentation->folder;
+    const char *home = end->scan.folder->relative;
     origin->tag = folder->relative;
     origin->follows_newest = strcmp(home, origin->tag) != 0;
-    origin->is_stand_in = path_is_above(target->virtual->path);
-    origin->version = target->presentation->version;
+    origin->is_stand_in = path_is_above(end->virtual->path);
+    origin->version = end->presentation->version;
     snprintf(origin->home, sizeof origin->home, "%s", home);
     snprintf(origin->shards_in, sizeof origin->shards_in, "%s",
-             path_join(request->arena, home, target->presentation->shards_in));
-    origin->shard = target->virtual->shard;
-    origin->shard_count = target->presentation->shard_count;
+             path_join(request->arena, home, end->presentation->shards_in));
+    origin->shard = end->virtual->shard;
+    origin->shard_count = end->presentation->shard_count;
 }
 
 bool origin_path_in_tag(const Origin *origin, const char *path, char out[PATH_MAX], Error *error)

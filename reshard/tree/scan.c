@@ -172,7 +172,7 @@ static Scan scan_folder(Request *request, const char *base, const char *name, co
     Resolved resolved;
     if (!site_resolve(request->arena, &request->engine->site, base, name, &resolved))
         refuse_errno("cannot open %s", path_join(request->arena, base, name));
-    Needs needs = needs_of_view(request->view);
+    Needs needs = layouts_needs(&request->engine->site, request->view);
     const char *key = arena_printf(request->arena, "scan %d%d%d%d%d%d%d%d %s %zu %s %s",
                                    request->view->drop_optimizer, needs.master_weights, needs.merged_lora,
                                    needs.description, needs.any_model, needs.tensors_only, needs.tokenizer,

@@ -165,23 +165,23 @@ typedef struct {
     const Virtual *virtual;
     Scan scan;
     const Name *name; /* NULL for the root */
-} Target;
+} PathEnd;
 
 /* Refuses with ENOENT if it leads nowhere. */
-Target tree_resolve(Request *request, const char *path);
+PathEnd tree_resolve(Request *request, const char *path);
 
-/* Makes the target virtual if a checkpoint in a subfolder rewrites its file. `above` is the scan of the
- * folder that holds the target's, or has no folder. */
-void tree_find_stand_in(Request *request, Target *target, Scan above);
+/* Makes the end virtual if a checkpoint in a subfolder rewrites its file. `above` is the scan of the
+ * folder that holds the end's, or has no folder. */
+void tree_find_stand_in(Request *request, PathEnd *end, Scan above);
 
 void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context);
 
-Entry *tree_entry(Request *request, const Target *target);
+Entry *tree_entry(Request *request, const PathEnd *end);
 /* The same, but perhaps without its content and sources. NULL if a summary has no size for the file. */
-Entry *tree_stat(Request *request, const Target *target);
+Entry *tree_stat(Request *request, const PathEnd *end);
 
 /* See engine_trace(), engine_fingerprint() and engine_check_saved(). */
-void tree_origin(const Request *request, const Target *target, Origin *origin);
+void tree_origin(const Request *request, const PathEnd *end, Origin *origin);
 void tree_fingerprint(Request *request, const char *path, Fingerprint *fingerprint);
 void tree_check_saved_sizes(Request *request, const char *folder);

@@ -43,42 +43,42 @@ static const Name *source_name_of(Request *request, Scan scan, const char *name)
     return folder_name(scan.folder, name);
 }
 
-Target tree_resolve(Request *request, const char *path)
+PathEnd tree_resolve(Request *request, const char *path)
 {
-    Target target = {.scan = tree_scan(request, "")};
+    PathEnd end = {.scan = tree_scan(request, "")};
     Scan above = {0};
     for (const char *rest = path; *rest; rest += *rest == '/') {
-        if (target.name) {
-            above = target.scan;
-            target.scan = tree_descend(request, above, target.name->name);
+        if (end.name) {
+            above = end.scan;
+            end.scan = tree_descend(request, above, end.name->name);
         }
-        target.presentation = tree_shown_in(request, target.scan);
-        target.virtual = path_is_above(rest) ? NULL : map_get(&target.presentation->by_path, rest);
-        if (target.virtual)
-            return target;
+        end.presentation = tree_shown_in(request, end.scan);
+        end.virtual = path_is_above(rest) ? NULL : map_get(&end.presentation->by_path, rest);
+        if (end.virtual)
+            return end;
 
         const char *name = arena_copy(request->arena, rest, strcspn(rest, "/"));
         rest += strlen(name);
-        target.name = source_name_of(request, target.scan, name);
-        if (!is_shown(request, target.presentation, target.scan, target.name) ||
-            (*rest && target.name->kind != NAME_FOLDER))
+        end.name = source_name_of(request, end.scan, name);
+        if (!is_shown(request, end.presentation, end.scan, end.name) ||
+            (*rest && end.name->kind != NAME_FOLDER))
             refuse_code(ENOENT, "this view has no %s", path);
     }
-    if (target.name)
-        tree_find_stand_in(request, &target, above);
-    return target;
+    if (end.name)
+        tree_find_stand_in(request, &end, above);
+    return end;
 }
 
 void tree_list(Request *request, const char *path,
                void (*each)(void *context, const char *name, bool is_folder), void *context)
 {
-    Target target = tree_resolve(request, path);
-    if (target.virtual ? !target.virtual->is_folder : target.name && target.name->kind != NAME_FOLDER)
+    PathEnd end = tree_resolve(request, path);
+    if (end.virtual ? !end.virtual->is_folder : end.name && end.name->kind != NAME_FOLDER)
         refuse_code(ENOTDIR, "%s is not a folder", path);
 
-    const Presentation *presentation = target.presentation;
-    if (!target.virtual) {
-        Scan scan = target.name ? tree_descend(request, target.scan, target.name->name) : target.scan;
+    const Presentation *presentation = end.presentation;
+    if (!end.virtual) {
+        Scan scan = end.name ? tree_descend(request, end.scan, end.name->name) : end.scan;
         presentation = tree_shown_in(request, scan);
         RngFiles rng = tree_rng_files(request, scan);
         FOR_EACH(name, rng.names)
@@ -88,7 +88,7 @@ void tree_list(Request *request, const char *path,
                 is_shown(request, presentation, scan, name))
                 each(context, name->name, name->kind == NAME_FOLDER);
     }
-    const char *within = target.virtual ? target.virtual->path : "";
+    const char *within = end.virtual ? end.virtual->path : "";
     FOR_EACH(virtual, presentation->virtuals)
         if (!strcmp(path_parent(request->arena, (*virtual)->path), within))
             each(context, path_base((*virtual)->path), (*virtual)->is_folder);

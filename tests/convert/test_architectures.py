@@ -117,7 +117,7 @@ def test_it_takes_a_model_type_from_a_built_in_one(ckptfs, phi3, rules, tmp_path
         ({"layer_tensors": {"down.weight": {"megatron": "down.weight"}}}, ['the section "megatron"']),
         ({"hf": FUSED["hf"] | {"facts": {"norm_esp": 1}}}, ["norm_esp", "spelling"]),
         ({"hf": FUSED["hf"] | {"absent": {"rms_norm_esp": 1}}}, ['"rms_norm_esp"', 'nearest is "rms_norm_eps"']),
-        ({"hf": FUSED["hf"] | {"absent": {"ffn_dim": 1}}}, ['"ffn_dim" is no key']),
+        ({"hf": FUSED["hf"] | {"absent": {"ffn_dim": 1}}}, ['"ffn_dim" is not read']),
         ({"hf": FUSED["hf"] | {"reads": "head_dim hiden_act"}}, ['"hiden_act"', 'nearest is "hidden_act"']),
         ({"settings": {"window": "widow"}}, ["no fact `widow`"]),
         ({"hf": {"model_type": "phi3"}}, ['"class" is missing']),

@@ -1,21 +1,22 @@
-/* A distributed checkpoint's .metadata. Chunks hold zeros, and are tiled as a scan would tile them. */
+/* A distributed checkpoint's .metadata. Chunks hold zeros, and are joined as a scan would join them. */
 #include "reshard/format/dcp.h"
 #include "reshard/tensor/chunks.h"
 #include "tests/fuzz/harness.h"
 
 static void check_tensor(Arena *arena, const DcpEntry *entry)
 {
-    VECTOR(Tile) tiles = {0};
+    VECTOR(Chunk) chunks = {0};
     uint64_t elements = 0;
     FOR_EACH(chunk, entry->chunks) {
         Shape size = dcp_chunk_shape(entry, chunk);
         elements += (uint64_t)shape_elements(&size);
-        PUSH(arena, tiles, (Tile){chunk->start, logical_zeros(arena, entry->dtype, &size)});
+        PUSH(arena, chunks, (Chunk){chunk->start, logical_zeros(arena, entry->dtype, &size)});
     }
     const Logical *whole =
-        logical_of_chunks(arena, entry->dtype, &entry->shape, tiles.items, tiles.count, "input");
-    require(shape_equal(&whole->shape, &entry->shape), "a tiled tensor has the shape that was asked for");
-    require(elements == (uint64_t)shape_elements(&entry->shape), "tiles hold as many elements as the tensor");
+        logical_of_chunks(arena, entry->dtype, &entry->shape, chunks.items, chunks.count, "input");
+    require(shape_equal(&whole->shape, &entry->shape), "a joined tensor has the shape that was asked for");
+    require(elements == (uint64_t)shape_elements(&entry->shape),
+            "chunks hold as many elements as the tensor");
     require(recipe_size(logical_bytes(arena, whole)) == elements * entry->dtype->size, "all can be selected");
 }
 

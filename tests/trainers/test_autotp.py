@@ -59,6 +59,16 @@ def test_it_resumes_at_other_sizes(ckptfs, run, continued, mp, dp):
     assert_holds(ckptfs.mount(ckptfs.export(run.checkpoint, mp=mp), **AS_HF), run.base, run.weights)
 
 
+def test_replicas_settles_drift_at_the_sources_own_size(ckptfs, run, tmp_path):
+    name = "model.norm.weight"
+    values = iter([1.0, 3.0])
+    source = run.edited(tmp_path, lambda state: state["module"][name].fill_(next(values)))
+    first = load(source / FIRST)["module"][name][0].item()
+    for replicas, want in ("first", first), ("mean", 2.0):
+        view = ckptfs.mount(source, mp=2, replicas=replicas, optimizer="drop")
+        assert [load(path)["module"][name][0].item() for path in view.path.glob("*/mp_rank_*")] == [want, want]
+
+
 def test_fused_tensors_are_cut_section_by_section(ckptfs, tmp_path):
     """The head is tied, and rows go in fours."""
     specs = [

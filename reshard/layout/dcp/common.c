@@ -92,8 +92,8 @@ static Object *describe_optimizer(Plan *plan, const Object *dense)
     bool is_chain = plan->view.ep ? plan->view.ep > 1 : experts != NULL;
     if (!plan->view.ep && model_count_numbered(model, &model->family->experts, "expert"))
         plan_notice(plan,
-                    "%s: its optimizer is for a job %s expert parallelism or a tensor-parallel size of the "
-                    "experts' own; for one %s, give ep=%s",
+                    "%s: its optimizer is for a job %s expert parallelism or a separate "
+                    "--expert-tensor-parallel-size; for a job %s either, give ep=%s",
                     model->label, is_chain ? "with" : "without", is_chain ? "without" : "with",
                     is_chain ? "1" : "N");
     if (!is_chain)

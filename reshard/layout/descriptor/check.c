@@ -1,4 +1,4 @@
-/* Where the shards do not record the layout of QKV, a descriptor's `version` is the only record of it. So one
+/* Where the shards do not record the QKV order, a descriptor's `version` is the only record of it. So one
  * that was not used is never passed over in silence. */
 #include "reshard/layout/descriptor/search.h"
 
@@ -33,7 +33,7 @@ typedef struct {
     Arena *scratch;
     Checkpoint *checkpoint;
     bool heeds_version;
-    bool is_guess; /* no file records the layout of QKV */
+    bool is_guess; /* no file records the QKV order */
 } Judge;
 
 static Judge judge_of(Arena *scratch, Checkpoint *checkpoint)
@@ -53,9 +53,8 @@ static bool says_otherwise(const Judge *judge, Object *version)
 static void report(Folder *folder, bool refuses, const char *cause, const char *way_out)
 {
     const char *text = arena_printf(
-        folder->arena,
-        "%s, so the layout of QKV in %s is not certain; %s, or give qkv=blocks or qkv=interleaved", cause,
-        folder->label, way_out);
+        folder->arena, "%s, so the QKV order in %s is not certain; %s, or give qkv=blocks or qkv=interleaved",
+        cause, folder->label, way_out);
     if (refuses)
         refuse("%s", text);
     doubts_add(folder->arena, &folder->doubts, "%s", text);
@@ -102,7 +101,7 @@ static void judge_unused(const Judge *judge, const Suspect *suspect)
                is_here ? "give that file as the source" : "write a descriptor that lists these shards");
     else if (is_here && home->is_in_source)
         doubts_add(folder->arena, &folder->doubts,
-                   "%s, and is shown unchanged; for one that leads into the view, give it as the source",
+                   "%s, and is shown unchanged; to have its paths point into the view, give it as the source",
                    cause);
 }
 

@@ -126,7 +126,7 @@ static bool same_paths(const Strings *a, const Strings *b)
     return a->count == b->count;
 }
 
-/* What two descriptors disagree on, or NULL. The type and the version decide the layout of QKV. */
+/* What two descriptors disagree on, or NULL. The type and the version decide the QKV order. */
 static const char *disagreement(const Descriptor *a, const Descriptor *b)
 {
     if (!descriptor_has_type(a->json, object_text(object_get(b->json, "type"))))

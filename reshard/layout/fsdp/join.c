@@ -239,7 +239,7 @@ static const Logical *join_replicas(const Joiner *joiner, const Leaf *leaf, cons
         return box->tensors.items[0];
     Source *const *sources = joiner->files->sources;
     const char *label =
-        arena_printf(joiner->arena, "%s of %s, with its copies up to %s,", leaf->name,
+        arena_printf(joiner->arena, "%s of %s, with its replicas up to %s,", leaf->name,
                      source_name(sources[box->first_rank]), source_name(sources[box->last_rank]));
     return replicas_join(joiner->arena, box->tensors.items, (int)box->tensors.count, joiner->replicas, label);
 }

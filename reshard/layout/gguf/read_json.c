@@ -65,10 +65,10 @@ static void identify(Vocabulary *vocabulary, const Object *root)
         vocabulary->spaces_differ = value_is_true(object_get(*known, "spaces_differ"));
         return;
     }
-    vocabulary_refuse(
-        vocabulary,
-        "has a pre-tokenizer, normalizer or model for which ckptfs knows no equal in llama.cpp: %.400s",
-        json_write_compact(arena, found));
+    vocabulary_refuse(vocabulary,
+                      "has a pre-tokenizer, normalizer or model that matches none of those that ckptfs knows "
+                      "in llama.cpp: %.400s",
+                      json_write_compact(arena, found));
 }
 
 /* ---- Its tokens ---- */

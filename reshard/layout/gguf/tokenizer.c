@@ -25,8 +25,8 @@ static bool is_switched_on(const Tokenizer *tokenizer, const char *key, bool usu
 /* As in transformers, tokenizer.json comes first. */
 static void read_vocabulary(Vocabulary *vocabulary)
 {
-    Source *json = tokenizer_file(vocabulary->plan, "tokenizer.json");
-    Source *file = json ? json : tokenizer_file(vocabulary->plan, "tokenizer.model");
+    Source *json = tokenizer_file(vocabulary->plan->source, "tokenizer.json");
+    Source *file = json ? json : tokenizer_file(vocabulary->plan->source, "tokenizer.model");
     if (!file)
         refuse("%s has no tokenizer.json or tokenizer.model, which as=gguf needs; give config=PATH, a folder "
                "with the model's config.json and its tokenizer; transformers saves a tokenizer.json from "
@@ -54,7 +54,8 @@ static void read_added_tokens(Tokenizer *tokenizer)
     Vocabulary *vocabulary = &tokenizer->vocabulary;
     Arena *arena = vocabulary->arena;
     const Object *by_id = object_get(tokenizer->settings, "added_tokens_decoder");
-    const Object *by_text = by_id ? NULL : tokenizer_json(arena, vocabulary->plan, "added_tokens.json");
+    const Object *by_text =
+        by_id ? NULL : tokenizer_json(arena, vocabulary->plan->source, "added_tokens.json");
     if (by_id && object_is_mapping(by_id))
         FOR_EACH(member, by_id->members) {
             char *end;
@@ -170,7 +171,8 @@ static void write_stops(const Tokenizer *tokenizer, const VocabularyToken *eos, 
 {
     static const char *const roles[] = {"eos", "eot", "eom"};
     const Vocabulary *vocabulary = &tokenizer->vocabulary;
-    const Object *generation = tokenizer_json(vocabulary->arena, vocabulary->plan, "generation_config.json");
+    const Object *generation =
+        tokenizer_json(vocabulary->arena, vocabulary->plan->source, "generation_config.json");
     const Object *lists[] = {object_get(generation, "eos_token_id"), of_model};
     const VocabularyToken *stops[COUNT_OF(roles)] = {eos};
     for (size_t list = 0; list < COUNT_OF(lists); list++)
@@ -239,11 +241,11 @@ static void write_chat_templates(const Tokenizer *tokenizer)
 {
     Arena *arena = tokenizer->vocabulary.arena;
     const Plan *plan = tokenizer->vocabulary.plan;
-    Source *file = tokenizer_file(plan, "chat_template.jinja");
+    Source *file = tokenizer_file(plan->source, "chat_template.jinja");
     const Object *template =
         file ? read_text_file(arena, file) : object_get(tokenizer->settings, "chat_template");
     if (object_is_none(template))
-        template = object_get(tokenizer_json(arena, plan, "chat_template.json"), "chat_template");
+        template = object_get(tokenizer_json(arena, plan->source, "chat_template.json"), "chat_template");
     if (object_text(template))
         gguf_add_value(tokenizer->keys, "tokenizer.chat_template", template);
 
@@ -270,8 +272,8 @@ void tokenizer_write(Plan *plan, GgufList *keys)
         {arena, arena_child(arena), plan, .tokens = NEW_ARRAY(arena, VocabularyToken, count), count,
          .merges.arena = arena},
         keys,
-        tokenizer_json(arena, plan, "tokenizer_config.json"),
-        tokenizer_json(arena, plan, "special_tokens_map.json"),
+        tokenizer_json(arena, plan->source, "tokenizer_config.json"),
+        tokenizer_json(arena, plan->source, "special_tokens_map.json"),
     };
     read_vocabulary(&tokenizer.vocabulary);
     read_added_tokens(&tokenizer);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "reshard/format/gguf.h"
+#include "reshard/model/tokenizer.h"
 #include "reshard/plan/plan.h"
 
 /* GGUF's numbers, which are SentencePiece's. */
@@ -41,14 +42,6 @@ typedef struct {
     const VocabularyToken *first, *last;
     const VocabularyToken *bos, *eos, *unknown; /* those that the file names, or NULL */
 } Vocabulary;
-
-/* ---- files.c ---- */
-
-/* The tokenizer's file of this name, or NULL. */
-Source *tokenizer_file(const Plan *plan, const char *name);
-
-/* That file parsed, or NULL. */
-const Object *tokenizer_json(Arena *arena, const Plan *plan, const char *name);
 
 /* ---- vocabulary.c ---- */
 

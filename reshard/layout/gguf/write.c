@@ -154,4 +154,4 @@ static void add_gguf(Plan *plan)
     plan_add_shard(plan, "model.gguf", build, contents, 0);
 }
 
-const Writer gguf_writer = {"gguf", add_gguf, .codecs = CODEC_FOR_GGUF};
+const Writer gguf_writer = {"gguf", add_gguf, .codecs = CODEC_FOR_GGUF, .is_standalone = true};

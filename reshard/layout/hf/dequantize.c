@@ -287,7 +287,7 @@ static void forget_other_scales(Dequantizer *self)
             model_forget(self->arena, self->model, param);
         else if (pattern_match("*(.weight_scale|.weight_packed|.weight_global_scale|_scale_inv)", param->name,
                                NULL))
-            refuse_variant(self, arena_printf(self->arena, "a layout that has %s", param->name));
+            refuse_variant(self, arena_printf(self->arena, "a scheme that has the tensor %s", param->name));
     }
 }
 

@@ -4,9 +4,6 @@
 #include "reshard/model/checkpoint.h"
 #include "reshard/plan/plan.h"
 
-/* Refuses if the folder looks like one of them, saying why it was not taken for a checkpoint. */
-void hf_refuse_passed_over(const Folder *folder);
-
 /* Opens a file of safetensors or of torch.save, as a set of the checkpoint. */
 ShardSet *hf_open_file(Checkpoint *checkpoint, const char *file);
 

@@ -64,7 +64,7 @@ static const Param *find_misfits(Arena *scratch, const Plan *plan, Map *misfits)
         if (!set || fits(plan->view.quant, &tensor->shape))
             continue;
         if (strstr(set, "{expert}"))
-            refuse("%s, as do servers of every expert; give quant=fp8, which fits any shape",
+            refuse("%s; servers need every expert quantized, so give quant=fp8, which fits any shape",
                    misfit_text(scratch, plan, param));
         map_set(scratch, misfits, set, (void *)param);
         first = first ? first : param;

@@ -81,7 +81,7 @@ static void find_hf(Folder *folder)
         checkpoint_nominate_any(checkpoint_add(folder, &hf_reader, NULL));
 }
 
-void hf_refuse_passed_over(const Folder *folder)
+static void refuse_passed_over(const Folder *folder)
 {
     if (!entry_file(folder)) {
         FOR_EACH(name, folder->names)
@@ -186,5 +186,9 @@ static const char *default_writer(const Model *model, const View *view)
     return view->mp > (view_has_codec_for(view, CODEC_FOR_HF) ? 1 : 0) ? ranks_writer.name : hf_writer.name;
 }
 
-const Reader hf_reader = {"hf", find_hf, read_hf, .default_writer = default_writer,
-                          .loads_at = LOADS_AT_ANY_SIZE};
+const Reader hf_reader = {"hf",
+                          find_hf,
+                          read_hf,
+                          .default_writer = default_writer,
+                          .loads_at = LOADS_AT_ANY_SIZE,
+                          .refuse_passed_over = refuse_passed_over};

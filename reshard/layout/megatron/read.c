@@ -87,8 +87,7 @@ static void settle_sizes(Checkpoint *checkpoint)
     while (object_get(root, "model0") && object_get(root, arena_printf(arena, "model%d", sizes->vpp)))
         sizes->vpp++;
     if ((int64_t)sizes->pp * sizes->vpp > MAX_RANKS)
-        refuse("%s: a checkpoint may have at most %d virtual stages in all", checkpoint->folder->label,
-               MAX_RANKS);
+        refuse("%s: a checkpoint may have at most %d model chunks", checkpoint->folder->label, MAX_RANKS);
 }
 
 static void read_megatron(Checkpoint *checkpoint)

@@ -156,7 +156,7 @@ static void read_listed_groups(Run *run, const Optimizer *optimizer)
         note_step(run, trained->entry, "step");
         bool is_spared = megatron_group_is_of_vectors(shared_example(trained->group)->options);
         if (decays && is_spared != ((*param)->value.whole->shape.axes == 1))
-            refuse_run(run, "%s has %s weight decay, which a job gives to all matrices and to no vector",
+            refuse_run(run, "%s has %s weight decay, but Megatron-LM decays all matrices and no vectors",
                        (*param)->name, is_spared ? "no" : "a");
     }
 }
@@ -242,7 +242,7 @@ static void check_state(const Run *run, const Model *model)
     FOR_EACH(param, trained) {
         for (size_t i = 0; i < COUNT_OF(moments); i++)
             if (!param_state(*param, moments[i]))
-                refuse_run(run, "what becomes %s has no %s, as if it were frozen or not trained by Adam",
+                refuse_run(run, "the converted tensor %s has no %s, so it is frozen or not trained by Adam",
                            (*param)->name, object_text(moments[i]));
         FOR_EACH(state, (*param)->state) {
             const DType *dtype = state->value.whole->dtype;

@@ -22,6 +22,3 @@ bool peft_is_adapter(const Folder *folder);
 
 /* Says that what has this label needs lora=merge. */
 _Noreturn void peft_refuse_unmerged(const char *label);
-
-/* For a folder with no checkpoint: refuses if it holds half of an adapter, or if the view needs one. */
-void peft_refuse_passed_over(const Folder *folder);

@@ -67,7 +67,7 @@ void peft_refuse_unmerged(const char *label)
     refuse("%s holds a PEFT adapter, which is no whole model; give lora=merge", label);
 }
 
-void peft_refuse_passed_over(const Folder *folder)
+static void refuse_passed_over(const Folder *folder)
 {
     const char *weights = weights_file(folder);
     bool has_config = folder_name(folder, ADAPTER_CONFIG);
@@ -93,4 +93,5 @@ static void read_adapter(Checkpoint *checkpoint)
         folder_claim(folder, FSDP_WHOLE_FILE);
 }
 
-const Reader peft_reader = {"peft", find_adapter, read_adapter, .is_adapter = true};
+const Reader peft_reader = {"peft", find_adapter, read_adapter, .is_adapter = true,
+                            .refuse_passed_over = refuse_passed_over};

@@ -131,3 +131,29 @@ const ShardSet *zero3_files_for(Arena *arena, const Model *model, int dp, int ra
     check_late(arena, model, shard);
     return set;
 }
+
+typedef struct {
+    Arena *scratch;
+    const Model *model;
+    int dp, rank;
+} DeferredFile;
+
+static void parse_deferred(void *argument)
+{
+    const DeferredFile *file = argument;
+    zero3_files_for(file->scratch, file->model, file->dp, file->rank);
+}
+
+Strings zero3_check_deferred(Arena *arena, const Checkpoint *checkpoint)
+{
+    Strings problems = {0};
+    DeferredFile file = {arena_child(arena), &checkpoint->model, 0, 0};
+    for (; file.dp < file.model->sizes.dp; file.dp++)
+        for (file.rank = 0; file.rank < file.model->sizes.mp; file.rank++) {
+            const char *problem = refusal_of(arena, parse_deferred, &file);
+            if (problem)
+                PUSH(arena, problems, problem);
+            arena_clear(file.scratch);
+        }
+    return problems;
+}

@@ -208,4 +208,5 @@ static const char *default_writer(const Model *model, const View *view)
 }
 
 /* Its families are those of the ordinary files, whose layout it therefore names. */
-const Reader zero3_reader = {"ranks", find_zero3, read_zero3, .default_writer = default_writer};
+const Reader zero3_reader = {"ranks", find_zero3, read_zero3, .default_writer = default_writer,
+                             .check_deferred = zero3_check_deferred};

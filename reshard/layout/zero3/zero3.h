@@ -34,3 +34,6 @@ void zero3_join_rest(Checkpoint *checkpoint);
 
 /* A rank's files, with at least that of the tensor-parallel `rank` parsed and checked. For any thread. */
 const ShardSet *zero3_files_for(Arena *arena, const Model *model, int dp, int rank);
+
+/* The reader's `check_deferred`: zero3_files_for() of every rank. */
+Strings zero3_check_deferred(Arena *arena, const Checkpoint *checkpoint);

@@ -44,8 +44,8 @@ static CacheEntry entry_of(const Reading *reading, const Cached *cached)
 
 static bool wants_bands(const Reading *reading, const Cached *cached)
 {
-    return (cached->node.traits & WANTS_BANDS) ||
-           ((cached->node.traits & IS_COMPUTED) && reading_step(reading) > STEP);
+    return (cached->node.flags & WANTS_BANDS) ||
+           ((cached->node.flags & IS_COMPUTED) && reading_step(reading) > STEP);
 }
 
 /* How many extents from this one on are best computed together. */
@@ -73,7 +73,7 @@ static bool find_entry(Reading *reading, Cached *cached)
 /* Whether this reading goes through the cache for this recipe; looks for its entry the first time. */
 static bool cached_enter(Reading *reading, Cached *cached)
 {
-    bool wanted = (cached->node.traits & IS_COMPUTED) || reading->runtime->keeps_copies;
+    bool wanted = (cached->node.flags & IS_COMPUTED) || reading->runtime->keeps_copies;
     if (!wanted || !reading->uses_cache || !reading->runtime->cache)
         return false;
     if (once_claim(&cached->looked_up)) {
@@ -288,14 +288,14 @@ static Range take_within_extent(Range *range)
 static bool uses_ring(const Reading *reading, const Cached *cached)
 {
     return reading->uses_cache && reading->runtime->ring &&
-           (cached->stored || (cached->node.traits & (IS_COMPUTED | IS_STRIDED)));
+           (cached->stored || (cached->node.flags & (IS_COMPUTED | IS_STRIDED)));
 }
 
 static bool deserves_extent(const Reading *reading, const Cached *cached, Range part)
 {
     if (cached->stored)
         return true;
-    return ((cached->node.traits & IS_COMPUTED) || reading->works_ahead) &&
+    return ((cached->node.flags & IS_COMPUTED) || reading->works_ahead) &&
            (part.size >= SMALL_READ || extent_size(cached->node.size, part.offset / EXTENT) <= SMALL_READ);
 }
 
@@ -378,11 +378,11 @@ static const Kind cached_kind = {
 
 const Recipe *recipe_cached(Arena *arena, const Recipe *recipe)
 {
-    if (recipe->kind == &cached_kind || !(recipe->traits & (HAS_SOURCE | IS_COMPUTED)))
+    if (recipe->kind == &cached_kind || !(recipe->flags & (HAS_SOURCE | IS_COMPUTED)))
         return recipe;
     Cached *cached = NEW_NODE(arena, Cached, &cached_kind, recipe->size);
     cached->content = node_adopt(&cached->node, recipe);
     cached->first_extent = extent_numbers(howmany(recipe->size, EXTENT));
-    cached->stash = recipe->traits & IS_COSTLY ? stash_new(arena, recipe->size) : NULL;
+    cached->stash = recipe->flags & IS_COSTLY ? stash_new(arena, recipe->size) : NULL;
     return &cached->node;
 }

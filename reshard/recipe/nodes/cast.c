@@ -54,7 +54,7 @@ const Recipe *recipe_cast(Arena *arena, const Recipe *input, const DType *from, 
     if (input->size % from->size)
         refuse("the data to be cast is not a whole number of %s elements", from->name);
     Cast *cast = NEW_NODE(arena, Cast, &cast_kind, size_product(input->size / from->size, to->size));
-    cast->node.traits = IS_COMPUTED;
+    cast->node.flags = IS_COMPUTED;
     cast->input = node_adopt(&cast->node, input);
     cast->from = kernel_float(from);
     cast->to = kernel_float(to);

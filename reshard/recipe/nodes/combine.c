@@ -52,7 +52,7 @@ static bool equal_read(Reading *reading, Range range, Output *out)
             return error_set(reading->error, EIO, "%s", self->label);
         if (comparison.differs)
             return error_set(reading->error, EIO,
-                             "the copies of %s should be equal, but copy %zu differs from copy 0; "
+                             "the replicas of %s should be equal, but replica %zu differs from replica 0; "
                              "replicas=first takes the first, replicas=mean averages them",
                              self->label, i);
     }
@@ -138,7 +138,7 @@ const Recipe *recipe_combine(Arena *arena, Combine how, const Recipe *const *cop
         self->copies[i] = node_adopt(&self->node, copies[i]);
     }
     if (!combine_compares(how)) {
-        self->node.traits |= IS_COMPUTED;
+        self->node.flags |= IS_COMPUTED;
         self->type = kernel_float(dtype);
         self->reduction = how == COMBINE_SUM ? KERNEL_SUM : KERNEL_MEAN;
         if (self->node.size % dtype->size)

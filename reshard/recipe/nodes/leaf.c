@@ -101,7 +101,7 @@ static const Kind file_kind = {
 const Recipe *recipe_source(Arena *arena, Source *source)
 {
     File *file = NEW_NODE(arena, File, &file_kind, (uint64_t)source_stat(source)->st_size);
-    file->node.traits = HAS_SOURCE | (source_is_settled(source) ? 0 : IS_UNSETTLED);
+    file->node.flags = HAS_SOURCE | (source_is_settled(source) ? 0 : IS_UNSETTLED);
     file->source = source;
     return &file->node;
 }

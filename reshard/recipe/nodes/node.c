@@ -58,7 +58,7 @@ const Recipe *node_adopt(Recipe *node, const Recipe *input)
     if (input->depth >= MAX_DEPTH)
         refuse("a tensor is derived through more than %d steps", MAX_DEPTH);
     node->depth = MAX(node->depth, input->depth + 1);
-    node->traits |= input->traits;
+    node->flags |= input->flags;
     return input;
 }
 
@@ -99,7 +99,7 @@ bool prefetch_visited(void *reading, Range range, double share)
 
 void range_prefetch(Reading *reading, Range range)
 {
-    if (range.size == 0 || !(range.of->traits & HAS_SOURCE))
+    if (range.size == 0 || !(range.of->flags & HAS_SOURCE))
         return;
     if (range.of->kind->prefetch)
         range.of->kind->prefetch(reading, range);

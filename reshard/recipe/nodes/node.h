@@ -65,7 +65,7 @@ struct Recipe {
     const Kind *kind;
     uint64_t size;
     uint16_t depth;
-    uint16_t traits;
+    uint16_t flags;
 };
 
 /* ---- Making nodes; these refuse ---- */

@@ -129,7 +129,7 @@ const Recipe *recipe_add_product(Arena *arena, const Recipe *matrix, const DType
                columns);
     ProductSum *self = NEW_NODE(arena, ProductSum, &sum_kind, size_product(elements, to->size));
     /* Any range, however short, reads all of the right factor. */
-    self->node.traits = IS_COMPUTED | (factors.right->size > STEP ? WANTS_BANDS : 0);
+    self->node.flags = IS_COMPUTED | (factors.right->size > STEP ? WANTS_BANDS : 0);
     self->matrix = node_adopt(&self->node, matrix);
     node_adopt(&self->node, factors.left);
     node_adopt(&self->node, factors.right);

@@ -88,7 +88,7 @@ const Recipe *recipe_record(Arena *arena, const Recipe *bytes, uint32_t crc, con
     if (crc == 0)
         return bytes;
     Record *record = node_new(arena, sizeof(Record) + strlen(name) + 1, &record_kind, bytes->size);
-    record->node.traits = HAS_RECORD;
+    record->node.flags = HAS_RECORD;
     record->bytes = node_adopt(&record->node, bytes);
     record->archive = archive;
     memcpy(record->name, name, strlen(name) + 1);
@@ -113,7 +113,7 @@ static bool walk_to_records(void *context, Range range, double share)
     walk.share *= share;
     if (node_record(range.of))
         return !range.size || walk.visit(walk.context, range, walk.share);
-    return !(range.of->traits & HAS_RECORD) || range_inputs(range, walk_to_records, &walk);
+    return !(range.of->flags & HAS_RECORD) || range_inputs(range, walk_to_records, &walk);
 }
 
 bool range_records(Range range, Visit *visit, void *context)

@@ -194,7 +194,7 @@ static Rescale *rescale_new(Arena *arena, const Kind *kind, const Recipe *matrix
     if (!matrix->size || !lengths->size || lengths->size % sizeof(float) || matrix->size % lengths->size)
         refuse("a matrix to be rescaled does not have one float32 length for each row or column");
     Rescale *self = NEW_NODE(arena, Rescale, kind, matrix->size);
-    self->node.traits = IS_COMPUTED;
+    self->node.flags = IS_COMPUTED;
     self->matrix = node_adopt(&self->node, matrix);
     self->lengths = node_adopt(&self->node, lengths);
     return self;

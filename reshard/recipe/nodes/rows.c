@@ -99,7 +99,7 @@ static bool rows_read(Reading *reading, Range range, Output *out)
 {
     const Rows *rows = (const Rows *)range.of;
     bool long_runs = rows->width / rows->count >= LONG_RUN;
-    bool banded = range.of->traits & WANTS_BANDS;
+    bool banded = range.of->flags & WANTS_BANDS;
     uint64_t step = banded ? BAND : STEP;
     if ((long_runs && !banded) || rows->width > step)
         return read_runs(reading, range, out);
@@ -128,7 +128,7 @@ static bool rows_window(Reading *reading, Range range, KernelInput *in)
             return true;
         parts[i] = (KernelPart){bytes, part.run, part.stride};
     }
-    if (range.of->traits & HAS_SOURCE)
+    if (range.of->flags & HAS_SOURCE)
         reading->source_bytes += range.size;
     *in = (KernelInput){parts, rows->count, skip, range.size};
     return true;
@@ -204,6 +204,6 @@ const Recipe *recipe_rows(Arena *arena, const RowPart *parts, size_t count, uint
         return single_row(arena, made);
     if (made->count == 1 && made->parts[0].stride == made->width)
         return recipe_slice(arena, made->parts[0].from, made->parts[0].offset, made->node.size);
-    made->node.traits |= IS_STRIDED;
+    made->node.flags |= IS_STRIDED;
     return &made->node;
 }

@@ -117,7 +117,7 @@ const Recipe *recipe_transpose(Arena *arena, const Recipe *input, uint64_t batch
     if (input->size == 0 || rows == 1 || columns == 1)
         return input;
     Transpose *self = NEW_NODE(arena, Transpose, &transpose_kind, input->size);
-    self->node.traits = item < SHORTEST_PIECE ? IS_COMPUTED | WANTS_BANDS : 0;
+    self->node.flags = item < SHORTEST_PIECE ? IS_COMPUTED | WANTS_BANDS : 0;
     self->input = node_adopt(&self->node, input);
     self->rows = rows;
     self->columns = columns;

@@ -1,7 +1,7 @@
 /* The newest checkpoint under a scanned folder, and why there is none. */
 #include <stdio.h>
 
-#include "reshard/layout/hf/hf.h"
+#include "reshard/layout/layout.h"
 #include "reshard/layout/peft/peft.h"
 #include "reshard/tree/newest/steps.h"
 #include "reshard/tree/tree.h"
@@ -55,8 +55,7 @@ const char *scan_newest_tag(const Request *request, Scan scan)
 /* `newest` is where the search from `root` ended. */
 static _Noreturn void refuse_empty(Arena *arena, Folder *root, const Folder *newest)
 {
-    hf_refuse_passed_over(newest);
-    peft_refuse_passed_over(newest);
+    layouts_refuse_passed_over(newest);
     root->needs = (Needs){.merged_lora = true};
     const char *adapter = *newest->relative ? NULL : tree_newest(arena, root);
     if (adapter &&
@@ -71,7 +70,7 @@ Scan tree_newest_scan(Request *request)
 {
     const Site *site = &request->engine->site;
     Folder *root = folder_list(request->arena, site, site->root, "");
-    root->needs = needs_of_view(request->view);
+    root->needs = layouts_needs(site, request->view);
     const char *newest = tree_newest(request->arena, root);
     bool shows_root = *request->view->as && folder_is_trainers_run(root) &&
                       tree_scan(request, "").folder->checkpoints.count;

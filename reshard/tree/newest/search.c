@@ -204,7 +204,7 @@ static bool probe_seldom(void (*find)(void *), const Folder *folder, bool fallba
 
 void tree_set_needs(Folder *folder, const View *view)
 {
-    folder->needs = needs_of_view(view);
+    folder->needs = layouts_needs(folder->site, view);
     if (!folder->site->file && fsdp_is_in(folder))
         folder->needs.any_model = !probe_seldom(find_other_kind, folder, false);
     else if (!*folder->relative && *view->as && folder_is_trainers_run(folder))

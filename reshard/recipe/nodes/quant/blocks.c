@@ -95,7 +95,7 @@ static Blocks *blocks_new(Arena *arena, const Kind *kind, const Recipe *input, K
 {
     size_t floats = kernel_block_elements(format) * kernel_float_size(type);
     Blocks *self = NEW_NODE(arena, Blocks, kind, 0);
-    self->node.traits = IS_COMPUTED;
+    self->node.flags = IS_COMPUTED;
     self->input = node_adopt(&self->node, input);
     self->format = format;
     self->type = type;
@@ -113,7 +113,7 @@ const Recipe *recipe_encode_blocks(Arena *arena, const Recipe *input, const DTyp
     Blocks *self = blocks_new(arena, &encode_kind, input, format, kernel_float(dtype));
     self->label = arena_strdup(arena, label);
     if (kernel_block_is_searched(format))
-        self->node.traits |= WANTS_BANDS | IS_COSTLY;
+        self->node.flags |= WANTS_BANDS | IS_COSTLY;
     return &self->node;
 }
 

@@ -124,7 +124,7 @@ static const Kind dequantize_kind = {
 const Recipe *recipe_dequantize(Arena *arena, Quantized input, Decoding decoding, const DType *to)
 {
     Dequantize *self = NEW_NODE(arena, Dequantize, &dequantize_kind, 0);
-    self->node.traits = IS_COMPUTED;
+    self->node.flags = IS_COMPUTED;
     self->input = (Quantized){node_adopt(&self->node, input.values), node_adopt(&self->node, input.scales)};
     self->decoding = decoding;
     self->to = kernel_float(to);

@@ -141,7 +141,7 @@ static const Kind scales_kind = {
 static const Recipe *result_new(Arena *arena, const Kind *kind, Absmax *absmax, uint64_t size)
 {
     Result *result = NEW_NODE(arena, Result, kind, size);
-    result->node.traits = IS_COMPUTED;
+    result->node.flags = IS_COMPUTED;
     result->absmax = absmax;
     node_adopt(&result->node, absmax->input);
     return &result->node;

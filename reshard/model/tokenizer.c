@@ -1,8 +1,8 @@
 /* Finding a tokenizer's files. They all come from one folder, so that two tokenizers never mix. */
+#include "reshard/model/tokenizer.h"
+
 #include "reshard/base/path.h"
 #include "reshard/format/text/json.h"
-#include "reshard/layout/gguf/gguf.h"
-#include "reshard/layout/gguf/tokenizer.h"
 #include "reshard/model/description.h"
 #include "reshard/model/supplied.h"
 #include "reshard/store/names.h"
@@ -59,7 +59,7 @@ static bool is_tag(Folder *folder)
     return is_tracked || *folder->relative;
 }
 
-void gguf_open_tokenizer(Checkpoint *checkpoint)
+void tokenizer_open(Checkpoint *checkpoint)
 {
     Folder *folder = checkpoint->folder;
     const Description *description = checkpoint->model.description;
@@ -77,17 +77,17 @@ void gguf_open_tokenizer(Checkpoint *checkpoint)
             return;
 }
 
-Source *tokenizer_file(const Plan *plan, const char *name)
+Source *tokenizer_file(const Model *model, const char *name)
 {
-    FOR_EACH(path, plan->source->tokenizer)
+    FOR_EACH(path, model->tokenizer)
         if (!strcmp(path_base(*path), name))
-            return ((const Neighbour *)map_get(plan->source->evidence.neighbours, *path))->source;
+            return ((const Neighbour *)map_get(model->evidence.neighbours, *path))->source;
     return NULL;
 }
 
-const Object *tokenizer_json(Arena *arena, const Plan *plan, const char *name)
+const Object *tokenizer_json(Arena *arena, const Model *model, const char *name)
 {
-    Source *source = tokenizer_file(plan, name);
+    Source *source = tokenizer_file(model, name);
     if (!source)
         return NULL;
     const Recipe *file = recipe_source(arena, source);
