@@ -170,8 +170,8 @@ typedef struct {
 /* Refuses with ENOENT if it leads nowhere. */
 PathEnd tree_resolve(Request *request, const char *path);
 
-/* Makes the end virtual if a checkpoint in a subfolder rewrites its file. `above` is the scan of the
- * folder that holds the end's, or has no folder. */
+/* Makes `end` virtual if a checkpoint in a subfolder rewrites its file. `above` is the scan of the
+ * folder that holds that file's, or has no folder. */
 void tree_find_stand_in(Request *request, PathEnd *end, Scan above);
 
 void tree_list(Request *request, const char *path,
