@@ -27,7 +27,7 @@ A _view_ says how the checkpoint is presented. It is given as options, or as the
 name of the mount point, such as *mp4-pp2-bf16*. A mount with no view holds
 every view as a folder. A size that the view does not name is the source's,
 except that it is 1 under *as* and for a distributed checkpoint, and that *pp*=1
-or *stages* removes virtual stages.
+or *stages* gives each stage one model chunk.
 
 # COMMANDS
 

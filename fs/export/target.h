@@ -10,7 +10,7 @@ typedef struct {
     mode_t umask;
 } ExportFolder;
 
-/* Both take a Target as their context. */
+/* Both take an ExportFolder as their context. */
 
 /* Writes a file under a hidden name beside its own, and renames it once it is on disk, replacing nothing. */
 extern const Visitor target_writer;

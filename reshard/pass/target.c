@@ -90,8 +90,8 @@ static const Family *choose_target(Arena *arena, const Catalog *catalog, const M
     }
     arena_clear(scratch);
     if (!best)
-        refuse("%s cannot be presented as=%s: that target has no architecture with this model's settings",
-               canonical->label, as);
+        refuse("%s cannot be presented as=%s: the rules give that target no architecture", canonical->label,
+               as);
     return best;
 }
 

@@ -7,6 +7,7 @@
 #include "reshard/base/pattern.h"
 #include "reshard/model/join.h"
 #include "reshard/model/masters.h"
+#include "reshard/plan/numbering.h"
 #include "reshard/plan/quantize.h"
 #include "reshard/plan/rewrite.h"
 #include "reshard/plan/taken.h"
@@ -203,8 +204,11 @@ Shape plan_piece_shape(const Plan *plan, const Param *param, int rank)
  * Stages have replicas of the embedding, and expert ranks of all but the experts. */
 static bool may_be_mean(const Plan *plan, const Param *param)
 {
-    return plan->model->options->replicas == REPLICAS_MEAN &&
-           (param->cut->axis == NOT_CUT || param->cut->is_vocab || plan->source->sizes.ep > 1);
+    if (plan->model->options->replicas != REPLICAS_MEAN)
+        return false;
+    return param->cut->axis == NOT_CUT || param->cut->is_vocab ||
+           (plan->source->sizes.ep > 1 &&
+            name_number(&plan->model->family->experts, "expert", param->name) < 0);
 }
 
 static Sharded weights_of(Arena *arena, const Plan *plan, const Param *param)

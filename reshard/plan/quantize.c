@@ -98,13 +98,16 @@ void plan_quantization(Plan *plan)
     if (!plan->view.quant)
         return;
 
-    bool whole_layers = counts[0] > 0;
+    if (!counts[0] && !counts[1] && !counts[2] && !counts[3])
+        refuse("quant=%s knows its weights by Megatron's names, which %s (family %s) does not have; give "
+               "as=megatron, or use dtype= to make it smaller",
+               view->quant->name, model->label, model->family->name);
     for (int kind = 1; is_grouped(plan) && kind < INT8_KINDS; kind++)
-        whole_layers &= counts[kind] == counts[0];
-    if (!whole_layers)
-        refuse("this quant= needs layers with one fused QKV, attention output, MLP input and MLP output, and "
-               "the model in %s (family %s) has none; give as=megatron too, or use dtype= to make it smaller",
-               model->label, model->family->name);
+        if (counts[kind] != counts[0])
+            refuse(
+                "quant=%s needs one fused QKV, attention output, MLP input and MLP output in each layer, but "
+                "%s has %zu, %zu, %zu and %zu in all; use quant=row8 or dtype= to make it smaller",
+                view->quant->name, model->label, counts[0], counts[1], counts[2], counts[3]);
     if (is_grouped(plan))
         plan_notice(plan,
                     "quant=%s gives integer weights, which load_state_dict would copy into a float model "

@@ -103,6 +103,12 @@ def test_experts_are_renumbered(ckptfs, tmp_path, names, source):
     check(ckptfs, tmp_path, model, source, Job(), Job(mp=3, ep=3), Job(pp=2, ep=6), Job(pp=2))
 
 
+def test_int8_has_no_scales_for_experts(ckptfs, tmp_path):
+    source = Megatron(layers=1, experts=3).save(tmp_path, Job())
+    ckptfs.refuses(source, "has 1, 1, 3 and 3", "quant=row8", quant="int8")
+    ckptfs.mount(source, quant="row8")
+
+
 def test_the_vocabulary_is_padded_from_the_option_where_args_do_not_say(ckptfs, tmp_path):
     model = Megatron(layers=1, args={"vocab_size": None})
     check(ckptfs, tmp_path, model, Job(mp=4), Job(), Job(mp=3), vocab=50)

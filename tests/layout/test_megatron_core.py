@@ -1,5 +1,7 @@
 """Megatron Core's GPTModel and optimizers save the sources here, and load the views."""
 
+import re
+
 import pytest
 import torch
 
@@ -158,6 +160,15 @@ def test_the_state_of_a_job_that_pads_nothing(ckptfs, tmp_path):
         buffer["numel_unpadded"] = sum(sizes)
         torch.save(state, path)
     assert_same_files(ckptfs.mount(saved[1], mp=2).path, saved[2])
+
+
+def test_experts_are_compared_with_their_masters_even_under_a_mean(ckptfs, tmp_path):
+    """The buffers are padded, so their order is inferred, and these master weights are unlike the weights."""
+    source = save_job(Megatron(layers=1, experts=2, biased=False), Job(ep=2), tmp_path / "source", True)
+    view = ckptfs.mount(source, mp=2, ep=2, replicas="mean")
+    with pytest.raises(OSError, match="Input/output"):
+        shard_path(view, Job(mp=2, ep=2)).read_bytes()
+    assert re.search(r"experts\S* differs from its master weights", view.errors())
 
 
 def with_unknown_buckets(source):

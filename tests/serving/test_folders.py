@@ -123,7 +123,9 @@ def test_what_cannot_be_quantized_is_refused(ckptfs, llama, tmp_path):
     gptq = save_like(llama, tmp_path / "gptq", tensors(llama), quantization_config={"quant_method": "gptq"})
     ckptfs.refuses(gptq, "quantization_config", quant="fp8")
     ckptfs.refuses(llama, "quant=fp8", "as=hf", quant="fp8", mp=2)
-    ckptfs.refuses(llama, "quant=row8", "mp=", quant="row8")
+    ckptfs.refuses(llama, "quant=row8", "give as=megatron", quant="row8")
+    ckptfs.refuses(llama, "Megatron's names", "give as=megatron", quant="row8", mp=2)
+    ckptfs.mount(llama, quant="row8", **{"as": "megatron"})
 
 
 def test_a_rules_file_names_the_linear_layers_of_another_model(ckptfs, tmp_path):

@@ -126,8 +126,7 @@ static Shape view_mesh(const Plan *plan, const RankFiles *files)
     int shards = mesh.axes == 2 ? (int)mesh.size[1] : 1;
     if (mesh.axes == 2 && (dp % shards || dp == shards))
         refuse("%s was saved with hybrid sharding over groups of %d ranks, and on %d ranks the job would "
-               "build another "
-               "kind of mesh; give a multiple of %d from dp=%d up, or start the job from as=hf",
+               "build another kind of mesh; give a multiple of %d from dp=%d up, or start the job from as=hf",
                label, shards, dp, shards, 2 * shards);
     mesh.size[0] = dp / shards;
     return mesh;
