@@ -263,7 +263,7 @@ def test_unmapped_in_a_rules_file_decides_alone(ckptfs, source_with, tmp_path):
     unmapped = {"softmax_scale": False, "elsewhere": False, "branch_gain": "key('args.branch_gain') > 1"}
     rules.write_text(json.dumps({"convert": {"unmapped": unmapped}}))
     ckptfs.mount(source_with("args", softmax_scale=0.5, branch_gain=1), rules=rules, strict="on", **AS_HF)
-    ckptfs.refuses(source_with("args", branch_gain=2), "expresses its branch_gain", rules=rules, **AS_HF)
+    ckptfs.refuses(source_with("args", branch_gain=2), "cannot convert its branch_gain", rules=rules, **AS_HF)
 
 
 def test_a_rules_file_extends_the_lists(ckptfs, source_with, tmp_path):
@@ -271,4 +271,4 @@ def test_a_rules_file_extends_the_lists(ckptfs, source_with, tmp_path):
     settings = [{"in": "args", "only": {"branch_gain": 1}, "harmless": "cluster_* team"}]
     rules.write_text(json.dumps({"convert": {"settings": settings}}))
     ckptfs.mount(source_with("args", branch_gain=1.0, cluster_name="a", team="b"), rules=rules, strict="on", **AS_HF)
-    ckptfs.refuses(source_with("args", branch_gain=2), "expresses its branch_gain=2", rules=rules, **AS_HF)
+    ckptfs.refuses(source_with("args", branch_gain=2), "cannot convert its branch_gain=2", rules=rules, **AS_HF)

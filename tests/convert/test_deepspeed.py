@@ -110,7 +110,7 @@ def test_a_setting_that_no_map_knows_is_refused(ckptfs, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "strict", "words"),
     [
-        ({"num_layers": 8, "num_unique_layers": 4}, "off", "expresses its num_unique_layers"),
+        ({"num_layers": 8, "num_unique_layers": 4}, "off", "cannot convert its num_unique_layers"),
         ({"num_layers": 8}, "on", "another number of layers"),
         ({"normalization": "layernorm1p"}, "on", "assumes norm_kind=layer"),
     ],
