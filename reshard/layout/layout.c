@@ -1,14 +1,13 @@
 #include "reshard/layout/layout.h"
 
 #include "reshard/base/pattern.h"
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/layout/dcp/distributed.h"
-#include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/file/file.h"
 #include "reshard/layout/fsdp/fsdp.h"
 #include "reshard/layout/gguf/gguf.h"
 #include "reshard/layout/hf/hf.h"
 #include "reshard/layout/megatron/megatron.h"
-#include "reshard/layout/megatron/run.h"
 #include "reshard/layout/peft/peft.h"
 #include "reshard/layout/pipeline/pipeline.h"
 #include "reshard/layout/ranks/ranks.h"
@@ -16,8 +15,7 @@
 #include "reshard/model/masters.h"
 #include "reshard/model/tokenizer.h"
 
-/* A reader comes before any that would take some of its files for a whole checkpoint. FSDP's rank
- * files count only in a folder with no other. */
+/* A reader comes before any that would take some of its files for a whole checkpoint. Fallbacks come last. */
 static const Reader *const readers[] = {
     &file_reader,     &inference_reader,   &pipeline_reader, &zero3_reader, &ranks_reader,
     &megatron_reader, &distributed_reader, &peft_reader,     &hf_reader,    &fsdp_reader,
@@ -52,8 +50,7 @@ static bool is_like(const char *const *patterns, size_t count, const char *name)
     return pattern_match_any(&(Strings){(const char **)patterns, count, count}, name, NULL);
 }
 
-/* Accepts NULL. */
-static const Writer *find_writer(const char *name)
+const Writer *writer_named(const char *name)
 {
     for (size_t i = 0; name && i < COUNT_OF(writers); i++)
         if (!strcmp(writers[i]->name, name))
@@ -63,7 +60,7 @@ static const Writer *find_writer(const char *name)
 
 const Writer *writer_for(Plan *plan, const char *name)
 {
-    const Writer *writer = find_writer(name);
+    const Writer *writer = writer_named(name);
     if (!writer)
         refuse("ckptfs cannot write the layout %s", name);
     if (plan->view.format && !writer->format)
@@ -100,7 +97,7 @@ Needs layouts_needs(const Site *site, const View *view)
     bool keeps_names = !*view->as || !strcmp(view->as, "hf");
     bool changes_numbers = view->quant ? view->quant->use == CODEC_FOR_HF : view->dtype != NULL;
     bool is_whole = view->mp <= 1 && view->pp <= 1 && view->ep <= 1;
-    const Writer *writer = *view->as ? find_writer(catalog_target_layout(site->catalog, view->as)) : NULL;
+    const Writer *writer = *view->as ? writer_named(catalog_target_layout(site->catalog, view->as)) : NULL;
     bool is_standalone = writer && writer->is_standalone;
     return (Needs){
         .master_weights = view->master_weights,
@@ -118,6 +115,14 @@ void layouts_find(Folder *folder)
 {
     for (size_t i = 0; i < COUNT_OF(readers) && !folder->checkpoints.count; i++)
         readers[i]->find(folder);
+}
+
+bool layouts_has_fallback(const Folder *folder)
+{
+    for (size_t i = 0; i < COUNT_OF(readers); i++)
+        if (readers[i]->is_fallback_in && readers[i]->is_fallback_in(folder))
+            return true;
+    return false;
 }
 
 /* The later readers take the more common folders, so their reasons come first. */
@@ -150,6 +155,14 @@ static void take_master_weights(Folder *folder)
                            &trained->checkpoints.items[i]->model);
 }
 
+/* Views of any target share a scan, so it opens what each writer's Resumer needs. */
+static void open_run(Checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < COUNT_OF(writers); i++)
+        if (writers[i]->resumer)
+            writers[i]->resumer->open(checkpoint);
+}
+
 void layouts_read(Folder *folder)
 {
     FOR_EACH(checkpoint, folder->checkpoints) {
@@ -164,7 +177,7 @@ void layouts_read(Folder *folder)
         if (folder->needs.tokenizer)
             tokenizer_open(*checkpoint);
         if (folder->needs.tensors_only && folder->with_optimizer)
-            run_open(*checkpoint);
+            open_run(*checkpoint);
     }
     descriptor_check(folder);
     FOR_EACH(name, folder->names)

@@ -215,6 +215,12 @@ void checkpoint_join(Checkpoint *checkpoint)
         extras_join(arena, *set, model, model->family, model->options->replicas);
 }
 
+void checkpoint_require_whole(const Checkpoint *checkpoint, const char *label)
+{
+    if (checkpoint->reader->adapter)
+        refuse("%s holds %s, which is no whole model; give lora=merge", label, checkpoint->reader->adapter);
+}
+
 const char *refusal_of(Arena *arena, void (*work)(void *), void *argument)
 {
     Error error;

@@ -30,8 +30,14 @@ typedef struct {
      * NULL. */
     Strings (*check_deferred)(Arena *arena, const Checkpoint *checkpoint);
 
+    /* Makes the layout a fallback: its files are a checkpoint only in a source with no other kind, and pass
+     * through elsewhere. Says whether the folder lists any. `find` must then wait for the need `any_model`.
+     * May be NULL. */
+    bool (*is_fallback_in)(const Folder *folder);
+
     LoadsAt loads_at;
-    bool is_adapter; /* its files are no model without their base */
+    const char *adapter; /* what messages call its files, if they are no model until lora=merge; else NULL */
+    bool omits_tied;     /* a tied matrix may be saved under only one of its names */
 } Reader;
 
 struct Checkpoint {
@@ -81,6 +87,9 @@ void checkpoint_join(Checkpoint *checkpoint);
 
 /* Once it is read, adds to its folder's doubts. */
 void checkpoint_doubt(Checkpoint *checkpoint);
+
+/* Refuses an adapter, which only lora=merge can present. The message calls it `label`. */
+void checkpoint_require_whole(const Checkpoint *checkpoint, const char *label);
 
 /* Runs `work`, and returns its refusal, or NULL. Lack of memory is no fault of a file, and is passed on. */
 const char *refusal_of(Arena *arena, void (*work)(void *), void *argument);

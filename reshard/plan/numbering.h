@@ -6,7 +6,12 @@
 /* The number that the first matching pattern captures as `field`, or -1. */
 int name_number(const Strings *patterns, const char *field, const char *name);
 
-/* The highest such number in the model, plus one. */
+static inline bool name_is_of_expert(const Family *family, const char *name)
+{
+    return name_number(&family->experts, "expert", name) >= 0;
+}
+
+/* The highest name_number() in the model, plus one. */
 int model_count_numbered(const Model *model, const Strings *patterns, const char *field);
 
 /* A copy of `param` whose name and key have these amounts added to the numbers of its layer and expert. */

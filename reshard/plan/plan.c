@@ -207,8 +207,7 @@ static bool may_be_mean(const Plan *plan, const Param *param)
     if (plan->model->options->replicas != REPLICAS_MEAN)
         return false;
     return param->cut->axis == NOT_CUT || param->cut->is_vocab ||
-           (plan->source->sizes.ep > 1 &&
-            name_number(&plan->model->family->experts, "expert", param->name) < 0);
+           (plan->source->sizes.ep > 1 && !name_is_of_expert(plan->model->family, param->name));
 }
 
 static Sharded weights_of(Arena *arena, const Plan *plan, const Param *param)

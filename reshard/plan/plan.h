@@ -78,6 +78,7 @@ typedef struct {
     ViewFormat format;  /* the value of format= that chooses it, if any */
     bool joins;         /* its files hold whole tensors, under names that no dialect changes */
     bool is_standalone; /* they hold the tokenizer too, so as= needs that, and no folder stays plain files */
+    const struct Resumer *resumer; /* for optimizer=keep under as=; NULL if that is refused */
 } Writer;
 
 /* Settles the sizes, each tensor's cut and codec, and the rewrites: all that comes before the files. */

@@ -5,7 +5,6 @@
 #include <sys/param.h>
 
 #include "reshard/base/pattern.h"
-#include "reshard/layout/hf/hf.h"
 #include "reshard/model/description.h"
 #include "reshard/model/wrappers.h"
 #include "reshard/pass/pass.h"
@@ -263,7 +262,7 @@ static bool is_omitted_alias(const Comparison *comparison, const Weight *weight,
 {
     const Logical *tensor = weight->tensor;
     const Description *description = other->checkpoint->model.description;
-    if (tensor->shape.axes < 2 || !description || other->checkpoint->reader != &hf_reader)
+    if (tensor->shape.axes < 2 || !description || !other->checkpoint->reader->omits_tied)
         return false;
     const char *embeddings = object_text(facts_get(&other->checkpoint->facts, "$embedding_names"));
     const Object *ties = object_get(description->config->content, "tie_word_embeddings");

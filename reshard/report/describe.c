@@ -199,7 +199,7 @@ Object *describe_source(Arena *arena, const Engine *engine, const View *view)
     FOR_EACH(checkpoint, survey.folder->checkpoints)
         object_append(arena, checkpoints, describe_checkpoint(arena, *checkpoint, view, !survey.problem));
     const Folder *folder = survey.folder;
-    bool is_adapter = folder->checkpoints.count && folder->checkpoints.items[0]->reader->is_adapter;
+    bool is_adapter = folder->checkpoints.count && folder->checkpoints.items[0]->reader->adapter;
     bool suggests = (!refusal || is_adapter) && !site->options->has_view;
     /* as= would show the model at the root, and not the tag that is described here. */
     bool converts = suggests && !several && !survey_is_inner_model(arena, site, inspection.tag);

@@ -1,8 +1,5 @@
 #include "reshard/report/suggest.h"
 
-#include "reshard/layout/dcp/distributed.h"
-#include "reshard/layout/hf/hf.h"
-#include "reshard/layout/peft/peft.h"
 #include "reshard/model/description.h"
 #include "reshard/model/masters.h"
 #include "reshard/model/wrappers.h"
@@ -64,15 +61,22 @@ static int main_width(const Model *model)
     return dtype ? dtype->size : 0;
 }
 
+/* Whether its files are already arranged as this target of as= would write them. */
+static bool has_layout_of(const Checkpoint *checkpoint, const char *target)
+{
+    return !strcmp(checkpoint->reader->layout,
+                   catalog_target_layout(checkpoint->folder->site->catalog, target));
+}
+
 static void suggest_for_serving(Suggester *suggester)
 {
     const Checkpoint *checkpoint = suggester->checkpoint;
     const Model *model = &checkpoint->model;
     const char *purpose = "open it in transformers";
-    if (checkpoint->reader->is_adapter ||
+    if (checkpoint->reader->adapter ||
         (model->params.count && name_is_of_peft(model->params.items[0]->name))) {
         add(suggester, "merge it into its base", "lora=merge");
-    } else if (checkpoint->reader == &hf_reader && !model_is_wrapped(suggester->arena, model)) {
+    } else if (has_layout_of(checkpoint, "hf") && !model_is_wrapped(suggester->arena, model)) {
         return;
     } else if (add_if_sound(suggester, purpose, "as=hf")) {
         if (main_width(model) == 2 && model_has_masters(model))
@@ -90,7 +94,7 @@ Object *suggest_views(Arena *arena, const Checkpoint *checkpoint, bool converts)
     const Model *model = &checkpoint->model;
     if (converts)
         suggest_for_serving(&suggester);
-    if (checkpoint->reader->is_adapter)
+    if (checkpoint->reader->adapter)
         return suggester.list;
     if (model->sizes.dp > 1 || (checkpoint->optimizer && !strcmp(checkpoint->optimizer, "ZeRO")))
         add_if_sound(&suggester, "resume on another number of GPUs",
@@ -99,12 +103,10 @@ Object *suggest_views(Arena *arena, const Checkpoint *checkpoint, bool converts)
                       arena_printf(arena, "mp=%d", 2 * model->sizes.mp)) &&
         model->sizes.mp > 1)
         add_if_sound(&suggester, "load it on one GPU", "mp=1");
-    if (converts && strcmp(checkpoint->reader->layout, "megatron") != 0)
+    if (converts && !has_layout_of(checkpoint, "megatron"))
         add_if_sound(&suggester, "load it in Megatron-LM", "as=megatron");
     if (main_width(model) > 2)
         add_if_sound(&suggester, "halve its size",
-                     checkpoint->optimizer || checkpoint->reader == &distributed_reader
-                         ? "dtype=bf16,optimizer=drop"
-                         : "dtype=bf16");
+                     checkpoint->optimizer ? "dtype=bf16,optimizer=drop" : "dtype=bf16");
     return suggester.list;
 }

@@ -6,9 +6,9 @@
 
 static void announce(Arena *arena, const Checkpoint *checkpoint)
 {
-    if (checkpoint->reader->is_adapter) {
+    if (checkpoint->reader->adapter) {
         log_notice(
-            "%s is a PEFT adapter%s", checkpoint->folder->label,
+            "%s is %s%s", checkpoint->folder->label, checkpoint->reader->adapter,
             checkpoint->folder->site->options->view.merged_lora ? "" : "; lora=merge adds it into its base");
         return;
     }

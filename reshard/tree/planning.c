@@ -1,9 +1,8 @@
 #include "reshard/tree/planning.h"
 
 #include "reshard/layout/layout.h"
-#include "reshard/layout/megatron/run.h"
-#include "reshard/layout/peft/peft.h"
 #include "reshard/model/description.h"
+#include "reshard/optimizer/resumer.h"
 #include "reshard/pass/pass.h"
 #include "reshard/plan/flags.h"
 #include "reshard/plan/quantize.h"
@@ -82,18 +81,30 @@ static void run_target_passes(Plan *plan, const Catalog *catalog)
         convert(&converting);
 }
 
-/* Returns the writer of the model that they make. */
+/* NULL if the view drops the optimizer. */
+static const Resumer *choose_resumer(const Plan *plan, const Family *target)
+{
+    if (plan->view.drop_optimizer)
+        return NULL;
+    const Writer *writer = writer_named(target->layout);
+    if (!writer || !writer->resumer)
+        refuse("%s: as=%s writes no optimizer state; leave out optimizer=keep, or give as=megatron",
+               plan->source->label, plan->view.as);
+    return writer->resumer;
+}
+
+/* Returns the writer of the model that the passes make. */
 static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
 {
     const Catalog *catalog = checkpoint->folder->site->catalog;
     const Reader *reader = checkpoint->reader;
     const View *view = &plan->view;
     if (*view->as) {
-        const Family *target = catalog_target(plan->arena, catalog, view->as);
-        const Run *run = view->drop_optimizer ? NULL : run_read(plan, checkpoint, target);
+        const Resumer *resumer = choose_resumer(plan, catalog_target(plan->arena, catalog, view->as));
+        const Run *run = resumer ? resumer->read(plan, checkpoint) : NULL;
         run_target_passes(plan, catalog);
-        if (run)
-            plan->model = run_resume(plan, run);
+        if (resumer)
+            plan->model = resumer->resume(plan, run);
         option_take(plan, KEY_CONFIG);
         return writer_for(plan, plan->model->family->layout);
     }
@@ -124,8 +135,8 @@ static void fill_plan(void *argument)
 {
     const Planning *planning = argument;
     Plan *plan = planning->plan;
-    if (planning->checkpoint->reader->is_adapter && !plan->view.merged_lora)
-        peft_refuse_unmerged(plan->source->label);
+    if (!plan->view.merged_lora)
+        checkpoint_require_whole(planning->checkpoint, plan->source->label);
     const Writer *writer = run_passes(plan, planning->checkpoint);
     plan_check_codec(plan, writer);
     if (view_has_codec_for(&plan->view, CODEC_FOR_HF))

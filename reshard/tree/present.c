@@ -1,7 +1,7 @@
 /* The virtual files that a view puts in one folder. */
 #include "reshard/base/log.h"
 #include "reshard/base/pattern.h"
-#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/recipe/read.h"
 #include "reshard/tree/planning.h"
 #include "reshard/tree/tree.h"

@@ -1,7 +1,6 @@
 /* Tags of a save folder that were saved at other sizes than the view's. */
 #include <errno.h>
 
-#include "reshard/layout/fsdp/fsdp.h"
 #include "reshard/layout/layout.h"
 #include "reshard/tree/tree.h"
 
@@ -12,8 +11,8 @@ typedef struct {
     const View *view;
     Site site; /* of the save folder */
     Grid sizes;
-    bool is_fsdp; /* whether the view is FSDP's rank files */
-    Map listings; /* the names of shards spell the sizes, so only one tag of each listing is read */
+    bool is_fallback; /* whether the view's layout is one; see Reader */
+    Map listings;     /* the names of shards spell the sizes, so only one tag of each listing is read */
     Doubts doubts;
 } Search;
 
@@ -63,7 +62,7 @@ static void visit_folder(void *argument)
     if (lstat(path, &status) || !S_ISDIR(status.st_mode))
         return;
     Folder *folder = folder_list(scratch, &search->site, path, visit->relative);
-    folder->needs.any_model = search->is_fsdp && fsdp_is_in(folder);
+    folder->needs.any_model = search->is_fallback && layouts_has_fallback(folder);
     layouts_find(folder);
     /* The last first, so that a doubt names the newest tag of its kind. */
     for (size_t i = folder->names.count; visit->depth > 0 && i-- > 0;) {
@@ -94,7 +93,7 @@ void tree_check_saved_sizes(Request *request, const char *folder)
                      .view = request->view,
                      .site = {.root = folder, .options = site->options, .catalog = site->catalog},
                      .sizes = newest->plans.items[0]->sizes};
-    search.is_fsdp = !*request->view->as && newest->reader->loads_at == LOADS_AT_ITS_DP;
+    search.is_fallback = !*request->view->as && newest->reader->is_fallback_in;
     /* The source options describe the source's family, and the job saves in the view's. */
     Options converted = {0};
     if (*request->view->as) {

@@ -1,5 +1,5 @@
 /* Files that a subfolder's checkpoint rewrites: its descriptors, and a configuration that tags share. */
-#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/store/yaml_folder.h"
 #include "reshard/tree/tree.h"
 

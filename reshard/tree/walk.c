@@ -2,7 +2,7 @@
  * plans. */
 #include <errno.h>
 
-#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/tree/tree.h"
 
 /* A converted checkpoint brings its own tracker or configuration, so a job could not find it in a tag: the

@@ -1,5 +1,6 @@
 """Folders that torch.distributed.checkpoint.save wrote."""
 
+import json
 import pickle
 import shutil
 import zipfile
@@ -154,6 +155,14 @@ def test_optimizer_state_follows_its_parameter_by_name(ckptfs, tmp_path):
     kept = load(ckptfs.mount(tmp_path / "src", mp=3, heads=12, dtype="bf16") / shard_name(2))
     assert_same(kept["optimizer"], optimizer | {"state": state}, ordered=False)
     assert load(ckptfs.mount(tmp_path / "src", mp=3, heads=12, optimizer="drop") / shard_name(2))["optimizer"] is None
+
+
+@pytest.mark.parametrize(("key", "expected"), [("", "dtype=bf16"), ("optimizer", "dtype=bf16,optimizer=drop")])
+def test_inspect_suggests_dropping_only_an_optimizer_that_is_there(ckptfs, tmp_path, key, expected):
+    weights, optimizer = get_state_dict(*trained_module(Gpt(layers=1, dtype=torch.float32)))
+    dcp.save({"model": weights} | ({key: optimizer} if key else {}), checkpoint_id=tmp_path / "src")
+    views = json.loads(ckptfs.run("inspect", "--json", tmp_path / "src", "-o", "qkv=blocks").stdout)["views"]
+    assert [view["options"] for view in views if view["purpose"] == "halve its size"] == [expected]
 
 
 def test_optimizer_state_by_position_is_refused(ckptfs, tmp_path):

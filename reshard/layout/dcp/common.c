@@ -69,7 +69,7 @@ static Object *describe_experts(const Plan *plan, const Object *dense)
     const Model *model = plan->model;
     Arrangement arrangement = {.is_for_experts = true, .lacks_vectors = true};
     FOR_EACH(param, model->params)
-        if ((*param)->state.count && name_number(&model->family->experts, "expert", (*param)->name) >= 0)
+        if ((*param)->state.count && name_is_of_expert(model->family, (*param)->name))
             arrangement.lacks_vectors &= (*param)->value.whole->shape.axes > 1;
     if (megatron_groups(dense)->items.count > 2)
         optimizer_refuse("%s: the optimizer has more than Megatron-LM's two groups, and no file records "

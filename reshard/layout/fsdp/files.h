@@ -41,6 +41,9 @@ typedef struct {
 
 const char *fsdp_file_name(Arena *arena, const RankFiles *files, int rank, int ranks);
 
+/* Whether the folder lists any rank's model file. */
+bool fsdp_is_in(const Folder *folder);
+
 /* Claims the rank files and opens them, the optimizer's only if the folder wants it. Refuses files of several
  * world sizes. */
 void fsdp_open(Folder *folder, FsdpFiles *saved);

@@ -14,9 +14,6 @@
 #include "reshard/model/checkpoint.h"
 #include "reshard/plan/plan.h"
 
-/* Finds a checkpoint only in a folder that needs `any_model`. */
+/* A fallback, because version 0.1.0 passed these files through beside other checkpoints. */
 extern const Reader fsdp_reader;
 extern const Writer fsdp_writer;
-
-/* Whether the folder lists any rank's model file. */
-bool fsdp_is_in(const Folder *folder);

@@ -80,5 +80,9 @@ static const char *default_writer(const Model *model, const View *view)
     return fsdp_writer.name;
 }
 
-const Reader fsdp_reader = {"fsdp", find_fsdp, read_fsdp, .default_writer = default_writer,
+const Reader fsdp_reader = {"fsdp",
+                            find_fsdp,
+                            read_fsdp,
+                            .default_writer = default_writer,
+                            .is_fallback_in = fsdp_is_in,
                             .loads_at = LOADS_AT_ITS_DP};

@@ -191,4 +191,5 @@ const Reader hf_reader = {"hf",
                           read_hf,
                           .default_writer = default_writer,
                           .loads_at = LOADS_AT_ANY_SIZE,
+                          .omits_tied = true,
                           .refuse_passed_over = refuse_passed_over};

@@ -121,9 +121,8 @@ static const Recipe *buffer_bytes(const Joiner *joiner, int rank, int index, int
         joiner->distributed->types = buffer->key;
     if (!flat || flat->dtype != FLOAT32 || flat->flags || !object_is_mapping(buffer->value) ||
         buffer->value->members.count != KINDS + 1 || !object_equal(buffer->key, joiner->distributed->types))
-        refuse(
-            "%s does not hold one buffer of Adam's state for each virtual stage, so its order is not known",
-            joiner->set->names[rank]);
+        refuse("%s does not hold one buffer of Adam's state for each model chunk, so its order is not known",
+               joiner->set->names[rank]);
     if (flat->shape->axes != 1 || flat->shape->size[0] != elements)
         refuse("%s names no tensor, and has a buffer of %" PRId64
                " elements where its `args` call for %" PRId64
@@ -202,20 +201,20 @@ static void join_buffer(const Joiner *joiner, int index, int kind, const Params 
     }
 }
 
-static void join_chained(const Joiner *joiner, int stage, const Params *virtual_stages)
+static void join_chained(const Joiner *joiner, int stage, const Params *model_chunks)
 {
     const Model *model = &joiner->checkpoint->model;
     int index = 0;
     for (int virtual_stage = 0; virtual_stage < model->sizes.vpp; virtual_stage++) {
         Params params = megatron_trained(joiner->arena, model->family, &model->sizes,
-                                         &virtual_stages[virtual_stage], joiner->chained);
+                                         &model_chunks[virtual_stage], joiner->chained);
         BufferLayout layout = find_layout(joiner, index, &params, !stage && !virtual_stage);
         for (int kind = 0; params.count && kind < KINDS; kind++)
             join_buffer(joiner, index, kind, &params, &layout);
         index += params.count > 0;
     }
     if (index && object_at(buffers_of(joiner, 0), index))
-        refuse("%s has more buffers than its rank has virtual stages, so its order is not known",
+        refuse("%s has more buffers than its rank has model chunks, so its order is not known",
                joiner->set->names[0]);
 }
 
@@ -229,8 +228,7 @@ void megatron_distributed_join(Checkpoint *checkpoint, DistribOptim *distributed
         for (int chained = 0; chained < megatron_chain_length(sizes); chained++) {
             Joiner joiner = {arena, checkpoint, distributed, distributed->sets[set], (Chained)chained};
             if (is_saved(joiner.chained, set % sizes->ep))
-                join_chained(&joiner, set / sizes->ep,
-                             megatron_state(&checkpoint->model)->virtual_stages[set]);
+                join_chained(&joiner, set / sizes->ep, megatron_state(&checkpoint->model)->model_chunks[set]);
         }
     }
 }
@@ -335,14 +333,14 @@ static BufferPlan plan_buffer(Plan *plan, const DistribOptim *distributed, Param
 }
 
 static const Contents *plan_contents(Plan *plan, const DistribOptim *distributed, int stage,
-                                     const Params *virtual_stages)
+                                     const Params *model_chunks)
 {
     Contents *contents = NEW(plan->arena, Contents);
     contents->distributed = distributed;
     for (int chained = 0; chained < megatron_chain_length(&plan->sizes); chained++) {
         for (int virtual_stage = 0; virtual_stage < plan->sizes.vpp; virtual_stage++) {
             Params params = megatron_trained(plan->arena, plan->model->family, &plan->sizes,
-                                             &virtual_stages[virtual_stage], (Chained)chained);
+                                             &model_chunks[virtual_stage], (Chained)chained);
             if (params.count)
                 PUSH(plan->arena, contents->buffers[chained],
                      plan_buffer(plan, distributed, params, !stage && !virtual_stage));
@@ -352,14 +350,14 @@ static const Contents *plan_contents(Plan *plan, const DistribOptim *distributed
 }
 
 void megatron_distributed_add_files(Plan *plan, const DistribOptim *distributed, Grid place,
-                                    const Params *virtual_stages)
+                                    const Params *model_chunks)
 {
-    const void *subject = virtual_stages
-                              ? (const void *)plan_contents(plan, distributed, place.pp, virtual_stages)
+    const void *subject = model_chunks
+                              ? (const void *)plan_contents(plan, distributed, place.pp, model_chunks)
                               : distributed->sets[place.pp * plan->sizes.ep + place.ep];
     place.dp = place.ep; /* the first rank with these experts loads the file, and scatters it */
     megatron_add_to_ranks(plan, (VirtualFile){.path = FILE_NAME,
-                                              .build = virtual_stages ? build_state : build_copy,
+                                              .build = model_chunks ? build_state : build_copy,
                                               .subject = subject,
                                               .place = place,
                                               .loaded_by = LOADED_BY_PLACE});

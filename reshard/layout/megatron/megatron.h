@@ -7,6 +7,7 @@
 #pragma once
 
 #include "reshard/model/checkpoint.h"
+#include "reshard/optimizer/resumer.h"
 #include "reshard/plan/numbering.h"
 #include "reshard/plan/plan.h"
 #include "reshard/plan/stages.h"
@@ -19,13 +20,15 @@ extern const Writer megatron_writer;
 
 /* ---- Within the layout ---- */
 
+extern const Resumer megatron_resumer;
+
 typedef struct MegatronOptimizer MegatronOptimizer;
 
 /* A checkpoint's state. */
 typedef struct {
     int numbers; /* in the name of a rank's folder */
     Stages stages;
-    Params **virtual_stages;      /* [set][virtual stage]: what each holds of the model, in the job's order */
+    Params **model_chunks;        /* [set][virtual stage]: its params, in the job's order */
     MegatronOptimizer *optimizer; /* NULL if it has none, or none is wanted */
 } Megatron;
 
@@ -36,7 +39,7 @@ const char *megatron_folder(Arena *arena, const Grid *sizes, const Grid *place);
  * in that folder. */
 void megatron_add_to_ranks(Plan *plan, VirtualFile file);
 
-/* The key of a shard that holds one virtual stage's weights: "model", or "model0", "model1" and so on. */
+/* The key of a shard that holds one model chunk's weights: "model", or "model0", "model1" and so on. */
 const char *megatron_weights_key(Arena *arena, int virtual_stage, int vpp);
 
 /* Makes one model of the sets' weights, and identifies the checkpoint. */

@@ -151,11 +151,10 @@ static const Param *counterpart(const Merger *merger, int model_chunk, int exper
 static void merge_model_chunk(Merger *merger, int model_chunk, int first_layer)
 {
     const Checkpoint *checkpoint = merger->checkpoint;
-    const Strings *experts = &checkpoint->model.family->experts;
+    const Family *family = checkpoint->model.family;
     const Params *params = &local_model(merger, model_chunk, 0)->params;
     for (size_t start = 0, end; start < params->count; start = end) {
-        for (end = start;
-             end < params->count && name_number(experts, "expert", params->items[end]->name) >= 0;)
+        for (end = start; end < params->count && name_is_of_expert(family, params->items[end]->name);)
             end++;
         end = MAX(end, start + 1);
         for (int expert_rank = 0; expert_rank < checkpoint->model.sizes.ep; expert_rank++)
@@ -180,29 +179,29 @@ static void move_head_up(const Merger *merger, Params *model_chunk)
     model_chunk->items[place] = last;
 }
 
-/* Lists the model's params that each virtual stage of a set holds. The set's own list gets them all. */
-static Params *list_virtual_stages(const Merger *merger, size_t index)
+/* Lists the model's params that each model chunk of a set holds. The set's own list gets them all. */
+static Params *list_model_chunks(const Merger *merger, size_t index)
 {
     Arena *arena = merger->arena;
     const Model *model = &merger->checkpoint->model;
     ShardSet *set = model->templates.sets.items[index];
-    Params *virtual_stages = NEW_ARRAY(arena, Params, (size_t)model->sizes.vpp);
+    Params *model_chunks = NEW_ARRAY(arena, Params, (size_t)model->sizes.vpp);
     set->params = (Params){0};
 
     for (size_t i = 0; i < (size_t)model->sizes.vpp; i++) {
         const Params *locals = &merger->locals[i * model->templates.sets.count + index].params;
-        RESERVE(arena, virtual_stages[i], locals->count);
+        RESERVE(arena, model_chunks[i], locals->count);
         RESERVE(arena, set->params, locals->count);
         FOR_EACH(local, *locals) {
             Param *param = map_get_at(&merger->merged, *local);
             if (!param)
                 continue;
-            PUSH(arena, virtual_stages[i], param);
+            PUSH(arena, model_chunks[i], param);
             PUSH(arena, set->params, param);
         }
-        move_head_up(merger, &virtual_stages[i]);
+        move_head_up(merger, &model_chunks[i]);
     }
-    return virtual_stages;
+    return model_chunks;
 }
 
 void megatron_merge(Checkpoint *checkpoint)
@@ -220,9 +219,9 @@ void megatron_merge(Checkpoint *checkpoint)
         check_known_replica(checkpoint, *param);
         copies_join_param(checkpoint, *param, map_get_at(&merger.holders, *param));
     }
-    state->virtual_stages = NEW_ARRAY(arena, Params *, checkpoint->model.templates.sets.count);
+    state->model_chunks = NEW_ARRAY(arena, Params *, checkpoint->model.templates.sets.count);
     for (size_t set = 0; set < checkpoint->model.templates.sets.count; set++)
-        state->virtual_stages[set] = list_virtual_stages(&merger, set);
+        state->model_chunks[set] = list_model_chunks(&merger, set);
     checkpoint_identify(checkpoint);
     arena_clear(merger.scratch);
 }

@@ -40,20 +40,20 @@ Params megatron_trained(Arena *arena, const Family *family, const Grid *sizes, c
         if (!param->value.whole || !param->value.whole->dtype->floating || param->tied ||
             param->cut->copies == COPIES_OWN || pattern_match_any(&family->untrained, param->name, NULL))
             continue;
-        bool is_apart = sizes->ep > 1 && name_number(&family->experts, "expert", param->name) >= 0;
+        bool is_apart = sizes->ep > 1 && name_is_of_expert(family, param->name);
         if (is_apart == (chained == CHAINED_EXPERTS))
             PUSH(arena, trained, param);
     }
     return trained;
 }
 
-/* The virtual stages of a rank share its optimizers. */
+/* The model chunks of a rank share its optimizers. */
 static NamedParams trained_on_rank(Arena *arena, const Family *family, const Grid *sizes,
-                                   const Params *virtual_stages, Chained chained)
+                                   const Params *model_chunks, Chained chained)
 {
     NamedParams params = {0};
     for (int i = 0; i < sizes->vpp; i++) {
-        Params trained = megatron_trained(arena, family, sizes, &virtual_stages[i], chained);
+        Params trained = megatron_trained(arena, family, sizes, &model_chunks[i], chained);
         FOR_EACH(param, trained)
             PUSH(arena, params, (NamedParam){*param, (*param)->name});
     }
@@ -101,9 +101,8 @@ static void read_chained(Checkpoint *checkpoint, int index, Chained chained)
     if (optimizer->distributed)
         return;
     OptimizerSource source = {.set = saved->set,
-                              .params =
-                                  trained_on_rank(arena, model->family, &model->sizes,
-                                                  megatron_state(model)->virtual_stages[index], chained)};
+                              .params = trained_on_rank(arena, model->family, &model->sizes,
+                                                        megatron_state(model)->model_chunks[index], chained)};
     saved->state = optimizer_read(checkpoint, &source);
 }
 
@@ -212,7 +211,7 @@ static void check_tied_head(const Plan *plan, const SavedChained *origin, const 
                 plan->model->label);
 }
 
-static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const Params *virtual_stages,
+static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const Params *model_chunks,
                          Chained chained)
 {
     const MegatronOptimizer *optimizer = megatron_state(plan->model)->optimizer;
@@ -221,8 +220,7 @@ static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const P
     const SavedChained *origin = &optimizer->chain[set][plan->model->sizes.ep > 1 ? chained : CHAINED_DENSE];
     bool follows_model = megatron_groups_follow_model(optimizer_in(origin->set, 0));
     OptimizerTarget target = {
-        origin->state,
-        trained_on_rank(plan->arena, plan->model->family, &plan->sizes, virtual_stages, chained),
+        origin->state, trained_on_rank(plan->arena, plan->model->family, &plan->sizes, model_chunks, chained),
         .keeps_empty_groups = chained == CHAINED_DENSE && !follows_model};
     if (!target.params.count)
         refuse_lacking(plan, place, chained == CHAINED_EXPERTS ? "experts" : "parameters");
@@ -242,7 +240,7 @@ static void plan_chained(Plan *plan, OptimizerPlan *planned, Grid place, const P
 }
 
 const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, Grid place,
-                                             const Params *virtual_stages)
+                                             const Params *model_chunks)
 {
     const Model *model = plan->model;
     const char *label = model->label;
@@ -271,10 +269,10 @@ const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, G
             "or expert ranks would list them; change only mp=, or give optimizer=drop",
             label);
     for (int chained = 0; !planned->is_unchanged && chained < megatron_chain_length(&plan->sizes); chained++)
-        plan_chained(plan, planned, place, virtual_stages, (Chained)chained);
+        plan_chained(plan, planned, place, model_chunks, (Chained)chained);
     if (optimizer->distributed)
         megatron_distributed_add_files(plan, optimizer->distributed, place,
-                                       keeps_state ? NULL : virtual_stages);
+                                       keeps_state ? NULL : model_chunks);
     return planned;
 }
 

@@ -22,9 +22,9 @@ void megatron_optimizer_read(Checkpoint *checkpoint);
 
 typedef struct OptimizerPlan OptimizerPlan;
 
-/* For the shards of one stage and expert rank, which hold `virtual_stages`. NULL if they get no state. */
+/* For the shards of one stage and expert rank, which hold `model_chunks`. NULL if they get no state. */
 const OptimizerPlan *megatron_optimizer_plan(Plan *plan, const Stages *stages, Grid place,
-                                             const Params *virtual_stages);
+                                             const Params *model_chunks);
 
 /* For a view that serves the params' state by name: refuses unless it is complete and can be cut. */
 void megatron_optimizer_check(Plan *plan);
@@ -75,7 +75,7 @@ DistribOptim *megatron_distributed_open(Checkpoint *checkpoint);
 /* Finds each parameter's state in them, and refuses unless its place is certain. */
 void megatron_distributed_join(Checkpoint *checkpoint, DistribOptim *distributed);
 
-/* Adds the files of one stage and expert rank: made from `virtual_stages`, or the source's own if that is
+/* Adds the files of one stage and expert rank: made from `model_chunks`, or the source's own if that is
  * NULL. */
 void megatron_distributed_add_files(Plan *plan, const DistribOptim *distributed, Grid place,
-                                    const Params *virtual_stages);
+                                    const Params *model_chunks);

@@ -1,5 +1,10 @@
-#include "reshard/layout/megatron/run.h"
-
+/* Resuming in Megatron-LM under as=: Adam's options and count of steps, the schedule, and the place in the
+ * data.
+ *
+ * The source may have any layout, but its job must be Megatron-LM or a fork: no other records the schedule,
+ * by whose bounds a job finds its parameter groups. The view is for the distributed optimizer whatever the
+ * source's was, since only that has one form for torch's Adam and for the fused ones.
+ */
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -39,7 +44,8 @@ PRINTF_LIKE(2, 3) _Noreturn static void refuse_run(const Run *run, const char *f
            run->source->label, cause);
 }
 
-void run_open(Checkpoint *checkpoint)
+/* Recent jobs keep their counts and settings beside the shards. */
+static void open_run(Checkpoint *checkpoint)
 {
     neighbour_open(checkpoint->folder, RUN_CONFIG, NEIGHBOUR_YAML);
     Neighbour *file = neighbour_open(checkpoint->folder, TRAIN_STATE, NEIGHBOUR_PRESENCE);
@@ -190,23 +196,19 @@ static void check_adamw(const Run *run)
     }
 }
 
-/* Of the formats that as= writes, only Megatron's torch_dist stores optimizer state by name. */
-static void choose_format(Plan *plan, const Family *target)
+/* Only torch_dist stores optimizer state by name. */
+static void choose_format(Plan *plan)
 {
-    const char *label = plan->source->label;
-    if (!family_has_layout(target, megatron_writer.name))
-        refuse("%s: as=%s writes no optimizer state; leave out optimizer=keep, or give as=megatron", label,
-               plan->view.as);
     if (plan->view.format == VIEW_TORCH)
         refuse("%s: per-rank files list optimizer state in an order that a converted model does not record; "
                "give format=torch_dist, or leave out optimizer=keep",
-               label);
+               plan->source->label);
     plan->view.format = VIEW_TORCH_DIST;
 }
 
-const Run *run_read(Plan *plan, const Checkpoint *checkpoint, const Family *target)
+static const Run *read_run(Plan *plan, const Checkpoint *checkpoint)
 {
-    choose_format(plan, target);
+    choose_format(plan);
     Arena *arena = plan->arena;
     const Model *source = plan->source;
     Run *run = NEW(arena, Run);
@@ -296,7 +298,7 @@ static Object *make_optimizer(Plan *plan, const Run *run)
     return chain;
 }
 
-const Model *run_resume(Plan *plan, const Run *run)
+static const Model *resume_run(Plan *plan, const Run *run)
 {
     Arena *arena = plan->arena;
     check_state(run, plan->model);
@@ -315,3 +317,5 @@ const Model *run_resume(Plan *plan, const Run *run)
     plan->tracked = arena_printf(arena, "%" PRId64, run->iteration);
     return model;
 }
+
+const Resumer megatron_resumer = {open_run, read_run, resume_run};

@@ -5,7 +5,7 @@
 /* What the shards of one stage and expert rank hold. */
 typedef struct {
     const ShardSet *origin;
-    StageEntries *virtual_stages;
+    StageEntries *model_chunks; /* by virtual stage */
     const OptimizerPlan *optimizer;
 } Contents;
 
@@ -18,20 +18,20 @@ static StageEntries entries_of_expert_rank(Arena *arena, const StageEntries *all
     return held;
 }
 
-static const Contents *plan_contents(Plan *plan, const Stages *stages, const StageEntries *model_chunks,
+static const Contents *plan_contents(Plan *plan, const Stages *stages, const StageEntries *assigned,
                                      Grid place)
 {
     Arena *arena = plan->arena;
     const Model *model = plan->model;
     Contents *contents = NEW(arena, Contents);
     contents->origin = model->templates.sets.items[megatron_nearest_set(plan, &place)];
-    contents->virtual_stages = NEW_ARRAY(arena, StageEntries, (size_t)stages->vpp);
+    contents->model_chunks = NEW_ARRAY(arena, StageEntries, (size_t)stages->vpp);
     Params *params = NEW_ARRAY(arena, Params, (size_t)stages->vpp);
     for (int virtual_stage = 0; virtual_stage < stages->vpp; virtual_stage++) {
-        StageEntries held = model_chunks[stages_model_chunk(stages, place.pp, virtual_stage)];
+        StageEntries held = assigned[stages_model_chunk(stages, place.pp, virtual_stage)];
         if (plan->sizes.ep > 1)
             held = entries_of_expert_rank(arena, &held, place.ep);
-        contents->virtual_stages[virtual_stage] = held;
+        contents->model_chunks[virtual_stage] = held;
         RESERVE(arena, params[virtual_stage], held.count);
         FOR_EACH(entry, held)
             PUSH(arena, params[virtual_stage], model->params.items[entry->param->index]);
@@ -42,7 +42,7 @@ static const Contents *plan_contents(Plan *plan, const Stages *stages, const Sta
 
 /* ---- Building ---- */
 
-/* Replaces the source's dicts of weights with an empty one for each virtual stage, where the first of them
+/* Replaces the source's dicts of weights with an empty one for each model chunk, where the first of them
  * stood. */
 static void make_room(Arena *arena, Object *root, int source_vpp, int vpp)
 {
@@ -78,7 +78,7 @@ static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
     make_room(arena, builder->graph.root, plan->model->sizes.vpp, vpp);
     for (int virtual_stage = 0; virtual_stage < vpp; virtual_stage++) {
         Object *weights = object_get(builder->graph.root, megatron_weights_key(arena, virtual_stage, vpp));
-        FOR_EACH(entry, contents->virtual_stages[virtual_stage])
+        FOR_EACH(entry, contents->model_chunks[virtual_stage])
             builder_put(builder, weights, entry->param, entry->key);
     }
     megatron_optimizer_put(builder, contents->optimizer);
@@ -101,4 +101,4 @@ static void add_megatron_files(Plan *plan)
 }
 
 const Writer megatron_writer = {"megatron", add_megatron_files, .codecs = CODEC_FOR_SHARDS,
-                                .format = VIEW_TORCH};
+                                .format = VIEW_TORCH, .resumer = &megatron_resumer};

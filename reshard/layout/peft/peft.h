@@ -16,9 +16,3 @@ void peft_merge(Folder *folder);
 /* The tensors, not joined, of the PEFT file beside this config, by its path from the folder. NULL if there is
  * none. */
 const Model *peft_read_beside(Folder *folder, const char *config_path);
-
-/* Whether the folder has an adapter's config and weights. */
-bool peft_is_adapter(const Folder *folder);
-
-/* Says that what has this label needs lora=merge. */
-_Noreturn void peft_refuse_unmerged(const char *label);

@@ -35,7 +35,7 @@ const Model *peft_read_beside(Folder *folder, const char *config_path)
     return NULL;
 }
 
-bool peft_is_adapter(const Folder *folder)
+static bool has_adapter(const Folder *folder)
 {
     return weights_file(folder) && folder_name(folder, ADAPTER_CONFIG);
 }
@@ -55,16 +55,11 @@ static bool holds_other_weights(Folder *folder)
  * a tracker it is read from ZeRO's files, since under ZeRO-3 Trainer may not have gathered it. */
 static void find_adapter(Folder *folder)
 {
-    if (!peft_is_adapter(folder) || folder_name(folder, tracker_names[TRACKER_LATEST]))
+    if (!has_adapter(folder) || folder_name(folder, tracker_names[TRACKER_LATEST]))
         return;
     if (folder->needs.merged_lora ||
         (folder->needs.any_model && !*folder->relative && !holds_other_weights(folder)))
         checkpoint_nominate_any(checkpoint_add(folder, &peft_reader, NULL));
-}
-
-void peft_refuse_unmerged(const char *label)
-{
-    refuse("%s holds a PEFT adapter, which is no whole model; give lora=merge", label);
 }
 
 static void refuse_passed_over(const Folder *folder)
@@ -93,5 +88,5 @@ static void read_adapter(Checkpoint *checkpoint)
         folder_claim(folder, FSDP_WHOLE_FILE);
 }
 
-const Reader peft_reader = {"peft", find_adapter, read_adapter, .is_adapter = true,
+const Reader peft_reader = {"peft", find_adapter, read_adapter, .adapter = "a PEFT adapter",
                             .refuse_passed_over = refuse_passed_over};

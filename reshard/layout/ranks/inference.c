@@ -1,7 +1,7 @@
 /* The checkpoints of DeepSpeed's inference engine, which a descriptor of type "bloom" or "ds_model" lists.
  * Some files hold whole tensors, whatever the size; the others come in sets of one file a rank.
  */
-#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/plan/builder.h"
 

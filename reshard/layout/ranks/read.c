@@ -1,6 +1,6 @@
 #include "reshard/base/pattern.h"
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/layout/autotp/autotp.h"
-#include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/ranks/own_ranks.h"
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/layout/ranks/shard_names.h"

@@ -1,5 +1,5 @@
+#include "reshard/descriptor/descriptor.h"
 #include "reshard/layout/autotp/autotp.h"
-#include "reshard/layout/descriptor/descriptor.h"
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/plan/taken.h"
 

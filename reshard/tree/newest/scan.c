@@ -2,7 +2,6 @@
 #include <stdio.h>
 
 #include "reshard/layout/layout.h"
-#include "reshard/layout/peft/peft.h"
 #include "reshard/tree/newest/steps.h"
 #include "reshard/tree/tree.h"
 
@@ -52,15 +51,26 @@ const char *scan_newest_tag(const Request *request, Scan scan)
     return path;
 }
 
+/* Refuses if the search would have found an adapter under lora=merge. */
+static void refuse_adapter(Arena *arena, Folder *root)
+{
+    root->needs = (Needs){.merged_lora = true};
+    const char *relative = tree_newest(arena, root);
+    if (!relative)
+        return;
+    Folder *folder = folder_list(arena, root->site, path_join(arena, root->path, relative), relative);
+    folder->needs = root->needs;
+    layouts_find(folder);
+    FOR_EACH(checkpoint, folder->checkpoints)
+        checkpoint_require_whole(*checkpoint, folder->path);
+}
+
 /* `newest` is where the search from `root` ended. */
 static _Noreturn void refuse_empty(Arena *arena, Folder *root, const Folder *newest)
 {
     layouts_refuse_passed_over(newest);
-    root->needs = (Needs){.merged_lora = true};
-    const char *adapter = *newest->relative ? NULL : tree_newest(arena, root);
-    if (adapter &&
-        peft_is_adapter(folder_list(arena, root->site, path_join(arena, root->path, adapter), adapter)))
-        peft_refuse_unmerged(path_join(arena, root->path, adapter));
+    if (!*newest->relative)
+        refuse_adapter(arena, root);
     refuse("there is no checkpoint in %s; give a folder of shards such as mp_rank_00_model_states.pt, a "
            "folder of tags with `latest` or `latest_checkpointed_iteration.txt`, or a JSON descriptor",
            newest->path);

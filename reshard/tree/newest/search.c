@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "reshard/base/pattern.h"
-#include "reshard/layout/fsdp/fsdp.h"
 #include "reshard/layout/layout.h"
 #include "reshard/tree/newest/steps.h"
 #include "reshard/tree/tree.h"
@@ -55,12 +54,12 @@ static Strings models_of_step(Arena *arena, const Folder *folder, const char *st
 {
     Strings models = {0};
     const Folder *listed = list_below(arena, folder, step);
-    if (!listed || fsdp_is_in(listed))
+    if (!listed || layouts_has_fallback(listed))
         return models;
     FOR_EACH(name, listed->names) {
         bool is_numbered = isdigit((unsigned char)name->name[strlen(name->name) - 1]);
         const Folder *model = is_numbered ? NULL : list_subfolder(arena, listed, name);
-        if (model && fsdp_is_in(model))
+        if (model && layouts_has_fallback(model))
             PUSH(arena, models, path_join(arena, step, name->name));
     }
     return models;
@@ -91,10 +90,10 @@ static const char *into_step(Arena *arena, const Folder *folder, const char *tag
 typedef struct {
     Needs needs;
     bool inside_models;
-    bool rank_files; /* whether FSDP's count whatever the needs, outside other models */
+    bool fallbacks; /* whether fallback layouts count whatever the needs, outside other models */
 } Quest;
 
-/* Whole weights beside FSDP's rank files are a copy, which counts only if the mount asks for a cut of it. */
+/* Whole weights beside a fallback's files are a copy, which counts only if the mount asks for a cut of it. */
 static bool skips_copies(const Folder *folder)
 {
     const View *view = &folder->site->options->view;
@@ -108,15 +107,15 @@ static const char *search(Arena *arena, const Folder *scanned, Quest quest, int 
         return into_step(arena, scanned, tracked);
 
     Folder *folder = folder_list(arena, scanned->site, scanned->path, scanned->relative);
-    bool has_rank_files = fsdp_is_in(folder);
+    bool has_fallback = layouts_has_fallback(folder);
     folder->needs = quest.needs;
-    folder->needs.any_model |= has_rank_files && quest.rank_files;
+    folder->needs.any_model |= has_fallback && quest.fallbacks;
     layouts_find(folder);
     if (folder->checkpoints.count)
         return "";
-    if ((!quest.inside_models && is_model(folder)) || (has_rank_files && skips_copies(folder)))
+    if ((!quest.inside_models && is_model(folder)) || (has_fallback && skips_copies(folder)))
         return NULL;
-    quest.rank_files = quest.rank_files && !is_model(folder);
+    quest.fallbacks = quest.fallbacks && !is_model(folder);
     for (size_t i = folder->names.count; depth > 0 && i-- > 0;) {
         const Name *name = &folder->names.items[i];
         const Folder *below = list_subfolder(arena, folder, name);
@@ -149,12 +148,12 @@ static void find_known(void *argument)
 {
     Probe *probe = argument;
     const Site *site = probe->folder->site;
-    Quest quest = {.inside_models = true, .rank_files = *probe->folder->relative != '\0'};
+    Quest quest = {.inside_models = true, .fallbacks = *probe->folder->relative != '\0'};
     probe->found = search(probe->scratch, folder_list(probe->scratch, site, site->root, ""), quest,
                           SEARCH_DEPTH) != NULL;
 }
 
-/* FSDP's rank files stay plain files in a source whose newest checkpoint is of another kind. */
+/* A fallback's files stay plain files in a source whose newest checkpoint is of another kind. */
 static void find_other_kind(void *argument)
 {
     Probe *probe = argument;
@@ -205,7 +204,7 @@ static bool probe_seldom(void (*find)(void *), const Folder *folder, bool fallba
 void tree_set_needs(Folder *folder, const View *view)
 {
     folder->needs = layouts_needs(folder->site, view);
-    if (!folder->site->file && fsdp_is_in(folder))
+    if (!folder->site->file && layouts_has_fallback(folder))
         folder->needs.any_model = !probe_seldom(find_other_kind, folder, false);
     else if (!*folder->relative && *view->as && folder_is_trainers_run(folder))
         folder->needs.any_model = true;

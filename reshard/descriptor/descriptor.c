@@ -1,6 +1,6 @@
-#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/descriptor/descriptor.h"
 
-#include "reshard/layout/descriptor/probe.h"
+#include "reshard/descriptor/probe.h"
 
 /* DeepSpeed takes the paths as written, from the job's working folder. Checkpoints get moved, so they are
  * also tried from the descriptor, and then with their leading folders left off one by one. */

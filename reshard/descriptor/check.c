@@ -1,6 +1,6 @@
 /* Where the shards do not record the QKV order, a descriptor's `version` is the only record of it. So one
  * that was not used is never passed over in silence. */
-#include "reshard/layout/descriptor/search.h"
+#include "reshard/descriptor/search.h"
 
 static Facts facts_at_version(Arena *arena, const Checkpoint *checkpoint, Object *version)
 {

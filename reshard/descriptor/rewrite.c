@@ -1,6 +1,6 @@
 /* A view's descriptors, which lead to its own files. */
 #include "reshard/plan/rewrite.h"
-#include "reshard/layout/descriptor/descriptor.h"
+#include "reshard/descriptor/descriptor.h"
 
 static Object *list_paths(Arena *arena, const Strings *paths, bool bare)
 {

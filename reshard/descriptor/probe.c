@@ -1,4 +1,4 @@
-#include "reshard/layout/descriptor/probe.h"
+#include "reshard/descriptor/probe.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -1,4 +1,4 @@
-#include "reshard/layout/descriptor/search.h"
+#include "reshard/descriptor/search.h"
 
 #include "reshard/base/pattern.h"
 #include "reshard/store/json_names.h"

@@ -1,8 +1,8 @@
 /* What the search for a folder's descriptors found. Private to this folder. */
 #pragma once
 
-#include "reshard/layout/descriptor/descriptor.h"
-#include "reshard/layout/descriptor/probe.h"
+#include "reshard/descriptor/descriptor.h"
+#include "reshard/descriptor/probe.h"
 
 /* A folder that is searched. */
 typedef struct {
