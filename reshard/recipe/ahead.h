@@ -1,5 +1,6 @@
 /* Read-ahead. Storage is asked early for what a sequential reader will want, and a spare core computes it.
- * Both start at nothing and grow with what has been read. Private to this folder. */
+ * Both start at nothing and grow with what has been read. Prefetching fills the page cache in small pages,
+ * because huge ones would read too much for a merge of tensors of a few MiB. Private to this folder. */
 #pragma once
 
 #include "reshard/recipe/sweep.h"
