@@ -1,8 +1,10 @@
 /* A folder of results that any number of processes share, and that may be damaged or removed at any moment.
  * It knows keys and bytes, not what they mean. Everything here is thread-safe. Its files:
  *
- *     64 hex digits   an entry, see entry.c              notes-NN   digests, CRCs and small results, see
- * note.c draft-*         an entry that is being written     ledger     the sum of all sizes, see ledger.c
+ *     64 hex digits   an entry; see entry.c
+ *     notes-NN        digests, CRCs and small results; see note.c
+ *     draft-*         an entry that is being written
+ *     ledger          the sum of all sizes; see ledger.c
  */
 #pragma once
 
