@@ -94,10 +94,11 @@ void layouts_doubt_rules(Arena *arena, const Site *site, Doubts *doubts)
 
 Needs layouts_needs(const Site *site, const View *view)
 {
-    bool keeps_names = !*view->as || !strcmp(view->as, "hf");
+    const Family *target = catalog_find_target(site->catalog, view->as);
+    bool keeps_names = !*view->as || (target && target->target.keeps_names);
     bool changes_numbers = view->quant ? view->quant->use == CODEC_FOR_HF : view->dtype != NULL;
     bool is_whole = view->mp <= 1 && view->pp <= 1 && view->ep <= 1;
-    const Writer *writer = *view->as ? writer_named(catalog_target_layout(site->catalog, view->as)) : NULL;
+    const Writer *writer = target ? writer_named(target->layout) : NULL;
     bool is_standalone = writer && writer->is_standalone;
     return (Needs){
         .master_weights = view->master_weights,
@@ -156,7 +157,7 @@ static void take_master_weights(Folder *folder)
 }
 
 /* Views of any target share a scan, so it opens what each writer's Resumer needs. */
-static void open_run(Checkpoint *checkpoint)
+static void open_for_resumers(Checkpoint *checkpoint)
 {
     for (size_t i = 0; i < COUNT_OF(writers); i++)
         if (writers[i]->resumer)
@@ -177,7 +178,7 @@ void layouts_read(Folder *folder)
         if (folder->needs.tokenizer)
             tokenizer_open(*checkpoint);
         if (folder->needs.tensors_only && folder->with_optimizer)
-            open_run(*checkpoint);
+            open_for_resumers(*checkpoint);
     }
     descriptor_check(folder);
     FOR_EACH(name, folder->names)

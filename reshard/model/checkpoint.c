@@ -215,7 +215,7 @@ void checkpoint_join(Checkpoint *checkpoint)
         extras_join(arena, *set, model, model->family, model->options->replicas);
 }
 
-void checkpoint_require_whole(const Checkpoint *checkpoint, const char *label)
+void checkpoint_refuse_adapter(const Checkpoint *checkpoint, const char *label)
 {
     if (checkpoint->reader->adapter)
         refuse("%s holds %s, which is no whole model; give lora=merge", label, checkpoint->reader->adapter);

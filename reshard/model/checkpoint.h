@@ -44,7 +44,7 @@ struct Checkpoint {
     Folder *folder;
     const Reader *reader;
     Model model;
-    const char *optimizer; /* the kind of optimizer state it has, for people; NULL for none */
+    const char *optimizer; /* the kind of optimizer state it has, as inspect names it; NULL for none */
 
     /* For the scan's thread only. */
     const char *pattern; /* that its shards' names follow, if that narrows down the family */
@@ -88,8 +88,8 @@ void checkpoint_join(Checkpoint *checkpoint);
 /* Once it is read, adds to its folder's doubts. */
 void checkpoint_doubt(Checkpoint *checkpoint);
 
-/* Refuses an adapter, which only lora=merge can present. The message calls it `label`. */
-void checkpoint_require_whole(const Checkpoint *checkpoint, const char *label);
+/* Refuses if it is an adapter, which only lora=merge can present. The message calls it `label`. */
+void checkpoint_refuse_adapter(const Checkpoint *checkpoint, const char *label);
 
 /* Runs `work`, and returns its refusal, or NULL. Lack of memory is no fault of a file, and is passed on. */
 const char *refusal_of(Arena *arena, void (*work)(void *), void *argument);

@@ -141,7 +141,8 @@ const Model *pass_unwrap(Arena *arena, const Model *source, const Catalog *catal
                source->label, view->as,
                value_text(arena, object_get(description->config->content, "model_type")));
     if (!to_convert && view->mp > 1)
-        refuse("as=hf holds whole tensors, so it cannot express mp=%d; leave that option out", view->mp);
+        refuse("as=%s holds whole tensors, so it cannot express mp=%d; leave that option out", view->as,
+               view->mp);
     if (!to_convert && known && !object_get(description->config->content, "quantization_config")) {
         Arena *scratch = arena_child(arena);
         join_as(scratch, model, known);

@@ -13,6 +13,10 @@ static bool is_taken(const Plan *plan, OptionKey key)
 void options_check_sizes(const Plan *plan)
 {
     const Model *model = plan->model;
+    if (plan->sizes.mp > 1 && !is_taken(plan, KEY_MP))
+        refuse(
+            "%s: this view's files hold whole tensors, so they cannot express mp=%d; leave that option out",
+            model->label, plan->sizes.mp);
     const bool changed[] = {
         [KEY_PP] = plan->sizes.pp != model->sizes.pp,
         [KEY_VPP] = plan->sizes.vpp != model->sizes.vpp,

@@ -11,7 +11,8 @@ static inline void option_take(Plan *plan, OptionKey key)
     plan->taken |= UINT64_C(1) << key;
 }
 
-/* Refuses a changed size that was not taken: a job of that size would load the wrong pieces. */
+/* Refuses a changed size, or any `mp` above 1, that was not taken: a job of that size would load the wrong
+ * pieces. */
 void options_check_sizes(const Plan *plan);
 
 /* Adds a doubt for each other option that was not taken, or that contradicts the files. */

@@ -64,8 +64,8 @@ static int main_width(const Model *model)
 /* Whether its files are already arranged as this target of as= would write them. */
 static bool has_layout_of(const Checkpoint *checkpoint, const char *target)
 {
-    return !strcmp(checkpoint->reader->layout,
-                   catalog_target_layout(checkpoint->folder->site->catalog, target));
+    return family_has_layout(catalog_find_target(checkpoint->folder->site->catalog, target),
+                             checkpoint->reader->layout);
 }
 
 static void suggest_for_serving(Suggester *suggester)

@@ -50,11 +50,10 @@ Strings survey_tags(Arena *arena, const Site *site)
 {
     Strings tags = {0};
     add_tags(arena, site, "", 0, &tags);
-    if (!tags.count)
-        refuse("there is no checkpoint in %s; give a folder of shards or of tags, a JSON descriptor, or one "
-               "file",
-               site->root);
-    return tags;
+    if (tags.count)
+        return tags;
+    const char *newest = survey_newest(arena, site);
+    tree_refuse_empty(arena, survey_list(arena, site, ""), survey_list(arena, site, newest ? newest : ""));
 }
 
 const char *survey_newest(Arena *arena, const Site *site)

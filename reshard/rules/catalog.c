@@ -222,23 +222,22 @@ static const char *target_name(const FamilyFiles *files)
     return object_text(object_path(files->file->root, "convert.as.name"));
 }
 
-const char *catalog_target_layout(const Catalog *catalog, const char *as)
+const Family *catalog_find_target(const Catalog *catalog, const char *as)
 {
     FOR_EACH(files, catalog->lists->targets)
         if (!strcmp(target_name(*files), as))
-            return (*files)->outline->layout;
+            return family_read(*files);
     return NULL;
 }
 
 const Family *catalog_target(Arena *arena, const Catalog *catalog, const char *as)
 {
+    const Family *target = catalog_find_target(catalog, as);
+    if (target)
+        return target;
     Buffer names = {0};
-    FOR_EACH(files, catalog->lists->targets) {
-        const char *name = target_name(*files);
-        if (!strcmp(name, as))
-            return family_read(*files);
-        buffer_printf(arena, &names, " %s", name);
-    }
+    FOR_EACH(files, catalog->lists->targets)
+        buffer_printf(arena, &names, " %s", target_name(*files));
     refuse("as=%s is not known; there are:%s", as, names.items);
 }
 

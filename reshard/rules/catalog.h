@@ -44,8 +44,8 @@ Families catalog_in_ranks(Arena *arena, const Catalog *catalog);
 
 /* The family that as= names, without what the user adds to every source. Refuses an unknown name. */
 const Family *catalog_target(Arena *arena, const Catalog *catalog, const char *as);
-/* Its layout, without reading the rest of it; NULL for an unknown name. */
-const char *catalog_target_layout(const Catalog *catalog, const char *as);
+/* The same, but NULL for an unknown name. */
+const Family *catalog_find_target(const Catalog *catalog, const char *as);
 
 /* Generated from rules/ at build time; ends with a NULL name. */
 extern const struct EmbeddedRules {

@@ -50,6 +50,7 @@ static void section_as(Parser *parser, Object *value, void *field)
         {"name", section_text, FIELD(target.as)},
         {"if", NULL, 0},
         {"whole", section_flag, FIELD(target.is_whole)},
+        {"keeps_names", section_flag, FIELD(target.keeps_names)},
         {"no_settings", section_flag, FIELD(target.lacks_settings)},
         {"keeps_architecture", section_flag, FIELD(target.keeps_architecture)},
         {"dialects", section_texts, FIELD(target.dialects)},

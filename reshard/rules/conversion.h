@@ -22,8 +22,9 @@ typedef struct {
 /* The files of a family that as= can name. */
 typedef struct {
     const char *as;
-    bool is_whole;           /* they know no tensor parallelism */
-    bool lacks_settings;     /* they record no configuration */
+    bool is_whole;       /* they know no tensor parallelism */
+    bool keeps_names;    /* they have the names of transformers, so a source with those needs no name map */
+    bool lacks_settings; /* they record no configuration */
     bool keeps_architecture; /* of those that fit, the source's own is written */
     Strings dialects;        /* the first is the default */
     const char *tag;         /* the folder of its shards, or NULL */

@@ -55,16 +55,16 @@ static bool converts_whole(Converting *converting)
     return false;
 }
 
-static void run_target_passes(Plan *plan, const Catalog *catalog)
+static void run_target_passes(Plan *plan, const Catalog *catalog, const Family *target)
 {
     const Model *source = plan->source;
     Converting converting = {plan, catalog, source};
-    bool to_hf = !strcmp(plan->view.as, "hf");
+    bool keeps_names = target->target.keeps_names;
     bool is_hf = family_is_hugging_face(source->family) && source->description;
     bool unwraps = model_has_own_names(source) || (is_hf && model_is_wrapped(plan->arena, source));
     /* These options ask for the name map. */
     bool is_asked = source->options->rules || source->options->family || source->options->ignored.count;
-    if (!unwraps && is_hf && to_hf && !is_asked) {
+    if (!unwraps && is_hf && keeps_names && !is_asked) {
         /* config= asks for that very file, unless the tensors must be joined and unpadded first. */
         Facts facts = model_facts(plan->arena, source);
         if (value_is_true(facts_get(&facts, "$as_hf_converts")) &&
@@ -76,8 +76,8 @@ static void run_target_passes(Plan *plan, const Catalog *catalog)
         plan_check_shapes(plan, source);
     if (unwraps)
         plan->model = converting.from =
-            pass_unwrap(plan->arena, source, catalog, &plan->view, !to_hf, &plan->notices);
-    if (!unwraps || !to_hf)
+            pass_unwrap(plan->arena, source, catalog, &plan->view, !keeps_names, &plan->notices);
+    if (!unwraps || !keeps_names)
         convert(&converting);
 }
 
@@ -100,13 +100,14 @@ static const Writer *run_passes(Plan *plan, const Checkpoint *checkpoint)
     const Reader *reader = checkpoint->reader;
     const View *view = &plan->view;
     if (*view->as) {
-        const Resumer *resumer = choose_resumer(plan, catalog_target(plan->arena, catalog, view->as));
+        const Family *target = catalog_target(plan->arena, catalog, view->as);
+        const Resumer *resumer = choose_resumer(plan, target);
         const Run *run = resumer ? resumer->read(plan, checkpoint) : NULL;
-        run_target_passes(plan, catalog);
+        run_target_passes(plan, catalog, target);
         if (resumer)
             plan->model = resumer->resume(plan, run);
         option_take(plan, KEY_CONFIG);
-        return writer_for(plan, plan->model->family->layout);
+        return writer_for(plan, target->layout);
     }
     const Writer *writer = writer_for(
         plan, reader->default_writer ? reader->default_writer(plan->source, view) : reader->layout);
@@ -136,7 +137,7 @@ static void fill_plan(void *argument)
     const Planning *planning = argument;
     Plan *plan = planning->plan;
     if (!plan->view.merged_lora)
-        checkpoint_require_whole(planning->checkpoint, plan->source->label);
+        checkpoint_refuse_adapter(planning->checkpoint, plan->source->label);
     const Writer *writer = run_passes(plan, planning->checkpoint);
     plan_check_codec(plan, writer);
     if (view_has_codec_for(&plan->view, CODEC_FOR_HF))

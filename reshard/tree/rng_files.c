@@ -36,7 +36,8 @@ static int count_ranks(Arena *arena, const Folder *folder, const Kind *kind)
     return ranks ? ranks : kind->alone && folder_name(folder, kind->alone);
 }
 
-/* That of the checkpoint which the folder's random states belong to, or NULL. */
+/* That of the checkpoint which the folder's random states belong to, or NULL. It is the folder's own if
+ * that has files for each data-parallel rank and no tag; else the one that `latest` names. */
 static const Presentation *presentation_beside(Request *request, Scan scan)
 {
     const Presentation *own = tree_present(request, scan);

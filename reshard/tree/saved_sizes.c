@@ -11,8 +11,8 @@ typedef struct {
     const View *view;
     Site site; /* of the save folder */
     Grid sizes;
-    bool is_fallback; /* whether the view's layout is one; see Reader */
-    Map listings;     /* the names of shards spell the sizes, so only one tag of each listing is read */
+    const Reader *reader; /* of the view's own layout; NULL under as= */
+    Map listings;         /* the names of shards spell the sizes, so only one tag of each listing is read */
     Doubts doubts;
 } Search;
 
@@ -62,7 +62,8 @@ static void visit_folder(void *argument)
     if (lstat(path, &status) || !S_ISDIR(status.st_mode))
         return;
     Folder *folder = folder_list(scratch, &search->site, path, visit->relative);
-    folder->needs.any_model = search->is_fallback && layouts_has_fallback(folder);
+    const Reader *reader = search->reader;
+    folder->needs.any_model = reader && reader->is_fallback_in && reader->is_fallback_in(folder);
     layouts_find(folder);
     /* The last first, so that a doubt names the newest tag of its kind. */
     for (size_t i = folder->names.count; visit->depth > 0 && i-- > 0;) {
@@ -92,8 +93,8 @@ void tree_check_saved_sizes(Request *request, const char *folder)
     Search search = {.arena = arena,
                      .view = request->view,
                      .site = {.root = folder, .options = site->options, .catalog = site->catalog},
+                     .reader = *request->view->as ? NULL : newest->reader,
                      .sizes = newest->plans.items[0]->sizes};
-    search.is_fallback = !*request->view->as && newest->reader->is_fallback_in;
     /* The source options describe the source's family, and the job saves in the view's. */
     Options converted = {0};
     if (*request->view->as) {

@@ -99,6 +99,9 @@ const char *scan_newest_tag(const Request *request, Scan scan);
 /* The tag that the folder's tracker names, or NULL if it has none. Refuses if there is no such tag. */
 const char *tree_tracked_tag(Arena *arena, const Folder *folder);
 
+/* Says why a source has no checkpoint. `newest` is the folder in which the search from `root` ended. */
+_Noreturn void tree_refuse_empty(Arena *arena, Folder *root, const Folder *newest);
+
 /* The scan of the root's newest checkpoint; refuses if there is none. */
 Scan tree_newest_scan(Request *request);
 

@@ -136,6 +136,16 @@ def test_tree_of_a_safetensors_file(inspect, tmp_path):
     assert inspect(tmp_path / "model.safetensors")[1].startswith("dict of 1\n  w: bfloat16 [4, 2]\nviews\n")
 
 
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+@pytest.mark.parametrize(("name", "cause"), [("latest", "global_step7"), ("model.safetensors", "config.json")])
+def test_says_why_a_source_has_no_checkpoint(ckptfs, tmp_path, command, name, cause):
+    if name == "latest":
+        (tmp_path / name).write_text(cause)
+    else:
+        save_file({"w": torch.zeros(4, 2)}, tmp_path / name)
+    assert cause in ckptfs.run(command, tmp_path, status=1).stderr
+
+
 def test_refuses_what_is_no_checkpoint(ckptfs, tmp_path):
     (tmp_path / "notes.pt").write_text("not a checkpoint")
     for path, words in [(tmp_path, "no checkpoint"), (tmp_path / "notes.pt", "notes.pt"), ("absent", "absent")]:

@@ -341,6 +341,12 @@ def test_a_tag_saved_at_another_size_is_a_doubt(ckptfs, source, out):
     TRAINED.assert_shards(mount / "global_step200", 4)
 
 
+def test_a_tag_saved_as_torch_dist_fits_any_size(ckptfs, out, llama_run):
+    ckptfs.run("export", llama_run / "step1", out / "next", "-o", "as=megatron,format=torch_dist")
+    assert list(out.glob("next/*/.metadata"))
+    assert "was saved at" not in ckptfs.mount(llama_run, mp=2, save=out, **{"as": "megatron"}).log()
+
+
 @pytest.mark.parametrize(
     ("family", "sizes", "other"),
     [("megatron", "mp=2,pp=2", "mp=2"), ("llama", "mp=2", "mp=1"), ("deepspeed", "mp=2", "mp=1")],

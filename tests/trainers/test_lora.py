@@ -345,6 +345,8 @@ def test_the_option_and_an_adapter_go_together(ckptfs, plain, tmp_path):
     assert (views / "mp1-lora=merge/model.safetensors").exists()
     shutil.copytree(plain / "adapter", tmp_path / "run/checkpoint-1")
     ckptfs.refuses(tmp_path / "run", "checkpoint-1", "lora=merge", dtype="bf16")
+    for command in "inspect", "verify":
+        assert "give lora=merge" in ckptfs.run(command, tmp_path / "run", status=1).stderr
     assert "model.safetensors" in listing(ckptfs.mount(tmp_path / "run", **MERGE))
     assert "lora=merge" in ckptfs.run("inspect", plain / "adapter").stdout
     ckptfs.refuses(plain / "base", "adapter", "lora=merge", **MERGE)

@@ -304,7 +304,8 @@ static const char *default_writer(const Model *model, const View *view)
 }
 
 /* It has that layout's name, so that the same families are considered. */
-static const Reader torch_dist_reader = {.layout = "megatron", .default_writer = default_writer};
+static const Reader torch_dist_reader = {
+    .layout = "megatron", .default_writer = default_writer, .loads_at = LOADS_AT_ANY_SIZE};
 
 static const Family *naming_family(const Checkpoint *checkpoint)
 {

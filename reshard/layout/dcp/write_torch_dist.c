@@ -10,6 +10,7 @@
 #include "reshard/model/join.h"
 #include "reshard/pass/rename.h"
 #include "reshard/plan/assign.h"
+#include "reshard/plan/taken.h"
 
 typedef struct {
     Plan *plan;
@@ -160,6 +161,7 @@ static void add_torch_dist_files(Plan *plan)
 {
     const Model *model = plan->model;
     check_expressible(plan);
+    option_take(plan, KEY_MP);
     CommonPlan common = common_plan(plan);
     Arena *of_keys = arena_child(plan->arena);
     const char **keys = find_keys(of_keys, plan);

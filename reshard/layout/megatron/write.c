@@ -1,6 +1,7 @@
 /* Writing Megatron-LM's files. */
 #include "reshard/layout/megatron/optimizer.h"
 #include "reshard/plan/assign.h"
+#include "reshard/plan/taken.h"
 
 /* What the shards of one stage and expert rank hold. */
 typedef struct {
@@ -87,6 +88,7 @@ static const Recipe *build_shard(Arena *arena, const VirtualFile *file)
 
 static void add_megatron_files(Plan *plan)
 {
+    option_take(plan, KEY_MP);
     Stages stages = megatron_stages(plan);
     const StageEntries *model_chunks = plan_assign(plan, &stages);
     Grid place = {0};

@@ -80,6 +80,7 @@ static void add_pipeline_files(Plan *plan)
     const Pipeline *pipeline = plan->model->templates.own;
     const char *label = plan->model->label;
     int64_t ranks = (int64_t)plan->sizes.mp * plan->sizes.pp;
+    option_take(plan, KEY_MP);
     option_take(plan, KEY_PP);
     option_take(plan, KEY_STAGES);
     plan_take_dp(plan);

@@ -4,6 +4,7 @@
 #include "reshard/descriptor/descriptor.h"
 #include "reshard/layout/ranks/ranks.h"
 #include "reshard/plan/builder.h"
+#include "reshard/plan/taken.h"
 
 /* By the address of a param that was saved as [weight, scale]: each rank's scale. */
 typedef Map Scales;
@@ -98,6 +99,7 @@ static void add_inference_files(Plan *plan)
     Arena *arena = plan->arena;
     const Model *model = plan->model;
     const Descriptor *descriptor = model->templates.descriptor;
+    option_take(plan, KEY_MP);
     if (plan->view.quant)
         refuse("%s: DeepSpeed's inference engine quantizes as it loads, and cannot read what quant= writes; "
                "leave that option out",

@@ -93,6 +93,7 @@ static void add_rank_files(Plan *plan)
     const Model *model = plan->model;
     const RankTemplates *templates =
         model->templates.ranks ? model->templates.ranks : templates_of_target(arena, model);
+    option_take(plan, KEY_MP);
     plan_take_dp(plan);
     if (templates->adds_sizes)
         option_take(plan, KEY_DP);

@@ -3,6 +3,7 @@
 #include "reshard/layout/autotp/autotp.h"
 #include "reshard/layout/zero/zero.h"
 #include "reshard/layout/zero3/zero3.h"
+#include "reshard/plan/taken.h"
 
 /* A partitioned entry is written as it was stored: empty. Private state is that of the data-parallel rank. */
 static const Param *entry_for(Arena *arena, const Zero3 *zero3, int dp, const Param *param)
@@ -61,6 +62,7 @@ static void add_zero3_files(Plan *plan)
     Arena *arena = plan->arena;
     const Model *model = plan->model;
     const Zero3 *zero3 = model->templates.own;
+    option_take(plan, KEY_MP);
     plan->sizes.dp = count_partitions(plan);
     autotp_plan(plan);
     OptimizerTarget target = {.origin = zero3->optimizer,

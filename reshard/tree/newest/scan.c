@@ -62,18 +62,18 @@ static void refuse_adapter(Arena *arena, Folder *root)
     folder->needs = root->needs;
     layouts_find(folder);
     FOR_EACH(checkpoint, folder->checkpoints)
-        checkpoint_require_whole(*checkpoint, folder->path);
+        checkpoint_refuse_adapter(*checkpoint, folder->path);
 }
 
-/* `newest` is where the search from `root` ended. */
-static _Noreturn void refuse_empty(Arena *arena, Folder *root, const Folder *newest)
+void tree_refuse_empty(Arena *arena, Folder *root, const Folder *newest)
 {
     layouts_refuse_passed_over(newest);
     if (!*newest->relative)
         refuse_adapter(arena, root);
-    refuse("there is no checkpoint in %s; give a folder of shards such as mp_rank_00_model_states.pt, a "
-           "folder of tags with `latest` or `latest_checkpointed_iteration.txt`, or a JSON descriptor",
-           newest->path);
+    refuse(
+        "there is no checkpoint in %s; give a folder of shards such as mp_rank_00_model_states.pt, a "
+        "folder of tags with `latest` or `latest_checkpointed_iteration.txt`, a JSON descriptor, or one file",
+        newest->path);
 }
 
 Scan tree_newest_scan(Request *request)
@@ -86,6 +86,6 @@ Scan tree_newest_scan(Request *request)
                       tree_scan(request, "").folder->checkpoints.count;
     Scan scan = tree_scan(request, newest && !shows_root ? newest : "");
     if (!scan.folder->checkpoints.count)
-        refuse_empty(request->arena, root, scan.folder);
+        tree_refuse_empty(request->arena, root, scan.folder);
     return scan;
 }

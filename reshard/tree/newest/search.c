@@ -167,10 +167,9 @@ static void find_other_kind(void *argument)
     probe->found = tag->checkpoints.count > 0;
 }
 
-/* `fallback` is the answer if the search is refused. */
-static bool probe_with(void (*find)(void *), const Folder *folder, bool fallback)
+static bool probe_with(void (*find)(void *), const Folder *folder, bool if_refused)
 {
-    Probe probe = {arena_child(folder->arena), folder, fallback};
+    Probe probe = {arena_child(folder->arena), folder, if_refused};
     Error error;
     attempt_nested(find, &probe, &error);
     arena_clear(probe.scratch);
@@ -179,12 +178,12 @@ static bool probe_with(void (*find)(void *), const Folder *folder, bool fallback
 
 /* Searching for each of many folders would make a listing quadratic. So an answer lasts while the root is
  * unchanged, for a second and ten times as long as it took. */
-static bool probe_seldom(void (*find)(void *), const Folder *folder, bool fallback)
+static bool probe_seldom(void (*find)(void *), const Folder *folder, bool if_refused)
 {
     Answers *answers = folder->site->answers;
     struct stat root;
     if (!answers || !*folder->relative || stat(folder->site->root, &root))
-        return probe_with(find, folder, fallback);
+        return probe_with(find, folder, if_refused);
     struct Answer *kept = find == find_known ? &answers->known : &answers->other_kind;
     pthread_mutex_lock(&answers->lock);
     struct Answer answer = *kept;
@@ -193,7 +192,7 @@ static bool probe_seldom(void (*find)(void *), const Folder *folder, bool fallba
     if (start < answer.until && time_equal(answer.changed, root.st_ctim))
         return answer.found;
 
-    answer = (struct Answer){probe_with(find, folder, fallback), .changed = root.st_ctim};
+    answer = (struct Answer){probe_with(find, folder, if_refused), .changed = root.st_ctim};
     answer.until = start + TRUST_MILLISECONDS + 10 * (clock_milliseconds() - start);
     pthread_mutex_lock(&answers->lock);
     *kept = answer;
