@@ -50,10 +50,14 @@ Strings survey_tags(Arena *arena, const Site *site)
 {
     Strings tags = {0};
     add_tags(arena, site, "", 0, &tags);
-    if (tags.count)
-        return tags;
-    const char *newest = survey_newest(arena, site);
-    tree_refuse_empty(arena, survey_list(arena, site, ""), survey_list(arena, site, newest ? newest : ""));
+    /* A tracker may name a hidden folder, or be the reason why there is no tag. */
+    const char *newest = tags.count ? NULL : survey_newest(arena, site);
+    if (newest)
+        add_tags(arena, site, newest, DEEPEST_TAG, &tags);
+    if (!tags.count)
+        tree_refuse_empty(arena, survey_list(arena, site, ""),
+                          survey_list(arena, site, newest ? newest : ""));
+    return tags;
 }
 
 const char *survey_newest(Arena *arena, const Site *site)

@@ -146,6 +146,11 @@ def test_says_why_a_source_has_no_checkpoint(ckptfs, tmp_path, command, name, ca
     assert cause in ckptfs.run(command, tmp_path, status=1).stderr
 
 
+def test_finds_a_hidden_tag_that_the_tracker_names(inspect, tmp_path):
+    Gpt().save_tag(tmp_path, 2, tag=".tag")
+    assert inspect(tmp_path)[0]["tags"] == [".tag"]
+
+
 def test_refuses_what_is_no_checkpoint(ckptfs, tmp_path):
     (tmp_path / "notes.pt").write_text("not a checkpoint")
     for path, words in [(tmp_path, "no checkpoint"), (tmp_path / "notes.pt", "notes.pt"), ("absent", "absent")]:

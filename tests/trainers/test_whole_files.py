@@ -134,6 +134,13 @@ def test_verify_takes_no_equal_matrix_for_a_tied_one(ckptfs, tmp_path):
     assert f"{second} is only in A" in ckptfs.run("verify", tmp_path / "a", tmp_path / "b", status=1).stdout
 
 
+def test_the_target_chooses_the_writer_whatever_layout_the_rules_name(ckptfs, tmp_path):
+    base = published(tmp_path / "base", "whisper")
+    (tmp_path / "rules.json").write_text('{"layout": "ranks"}')
+    view = ckptfs.mount(base, rules=tmp_path / "rules.json", **{"as": "hf"})
+    assert_same(load_file(view / "model.safetensors"), load_file(base / "model.safetensors"), ordered=False)
+
+
 def test_inspect_suggests_views_of_one_file(ckptfs, tmp_path):
     base = published(tmp_path / "base", "whisper")
     torch.save(build("whisper").state_dict(), tmp_path / "last.pt")
